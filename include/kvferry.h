@@ -1,0 +1,415 @@
+/* kvferry moves KV caches from prefill workers to decode workers: register, transfer, poll.
+ *
+ * Errors. A function that returns int gives a negative kvf_error on failure, and then
+ * kvf_last_error() has the cause in words. A call that fails has changed nothing.
+ *
+ * Structs. Zero one, set `struct_size` to its sizeof, and fill what you need: zero always means
+ * the default. Later releases only add fields at the end. Nothing that a struct points to is kept
+ * after the call, unless its comment says so.
+ *
+ * Threads. Every call on an engine is thread-safe. Calls that may block say so.
+ *
+ * SPDX-License-Identifier: Apache-2.0 */
+#ifndef KVFERRY_H
+#define KVFERRY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KVF_API __attribute__((visibility("default")))
+
+/* ---- Limits. Input past one is refused with KVF_ERR_LIMIT. ---- */
+
+#define KVF_MAX_NAME 63        /* bytes in the name of a part, pool or format */
+#define KVF_MAX_LABEL 255      /* bytes in a tag, or in the name of a model or group */
+#define KVF_MAX_SEGMENTS 16384 /* in one layout */
+#define KVF_MAX_POOLS 256      /* in one layout */
+#define KVF_MAX_RANKS 1024     /* on one side */
+#define KVF_MAX_REGIONS 65536  /* in one engine */
+#define KVF_MAX_SPANS 1024     /* in one call, and in one receiving transfer */
+#define KVF_MAX_PAGES 16777216 /* in one transfer */
+#define KVF_MAX_RANGES 4194304 /* in one raw read or write */
+#define KVF_MAX_NOTICE 4096    /* bytes in a notice */
+#define KVF_MESSAGE_SIZE 512   /* bytes in an error or log message, with its NUL */
+
+/* ---- Errors ---- */
+
+typedef enum kvf_error {
+    KVF_OK = 0,
+    KVF_ERR_INVALID = -1,    /* a wrong argument */
+    KVF_ERR_LIMIT = -2,      /* input past a stated limit */
+    KVF_ERR_NO_MEMORY = -3,  /* an allocation failed */
+    KVF_ERR_BUSY = -4,       /* a table is full or the thing is in use: try again later */
+    KVF_ERR_DUPLICATE = -5,  /* the room is open already, in this direction */
+    KVF_ERR_STALE = -6,      /* the handle was closed, or never given out */
+    KVF_ERR_LAYOUT = -7,     /* a layout is malformed, or does not fit the peer's */
+    KVF_ERR_PENDING = -8,    /* a wait ran out, and what it waited for is still going */
+    KVF_ERR_DEADLINE = -9,   /* a transfer's deadline passed, here or at a peer */
+    KVF_ERR_ABORTED = -10,   /* by this side or the other */
+    KVF_ERR_DECLINED = -11,  /* the receiver wants nothing of the room */
+    KVF_ERR_MISMATCH = -12,  /* the tags differ, or another group has claimed the room */
+    KVF_ERR_MISSING = -13,   /* wanted rows, a room or a key are not there */
+    KVF_ERR_LINK = -14,      /* the peer cannot be reached, or the link broke */
+    KVF_ERR_AUTH = -15,      /* the two sides do not hold the same key */
+    KVF_ERR_PROTOCOL = -16,  /* the peer speaks another version, or sent nonsense */
+    KVF_ERR_TRANSPORT = -17, /* the transport that was asked for is not available */
+    KVF_ERR_CHECKSUM = -18,  /* bytes were damaged */
+    KVF_ERR_DEVICE = -19,    /* a GPU or NIC reported an error */
+    KVF_ERR_SYSTEM = -20,    /* the operating system refused */
+    KVF_ERR_CLOSED = -21,    /* the engine, group or store was stopped */
+    KVF_ERR_FORKED = -22,    /* the handle belongs to the parent of this process */
+    KVF_ERR_EXPIRED = -23    /* a lease in the store ran out */
+} kvf_error;
+
+/* The cause of this thread's latest failed call: one line of printable UTF-8. */
+KVF_API const char *kvf_last_error(void);
+
+/* A short, stable name for an error, such as "busy". Never NULL. */
+KVF_API const char *kvf_error_name(int error);
+
+/* The library's version, such as "0.1.0". */
+KVF_API const char *kvf_version(void);
+
+/* ---- Handles. The integer ones are never zero and never given out twice by one engine. ---- */
+
+typedef struct kvf_engine kvf_engine;
+typedef struct kvf_layout kvf_layout;
+typedef uint64_t kvf_region;
+typedef uint64_t kvf_group;
+typedef uint64_t kvf_transfer;
+
+/* ---- Engines ---- */
+
+typedef enum kvf_log_level {
+    KVF_LOG_ERROR = 1,
+    KVF_LOG_WARNING = 2,
+    KVF_LOG_INFO = 3,
+    KVF_LOG_DEBUG = 4
+} kvf_log_level;
+
+/* Runs on any thread. It must return soon and must not call kvferry. */
+typedef void kvf_log_callback(void *context, int level, const char *message);
+
+enum {
+    KVF_ENGINE_INSECURE = 1 << 0, /* listen beyond loopback with no key */
+    KVF_ENGINE_CHECKSUM = 1 << 1, /* checksum every payload; on if either side asks */
+    KVF_ENGINE_ENCRYPT = 1 << 2   /* encrypt payloads that leave the host; needs a key */
+};
+
+typedef struct kvf_config {
+    uint32_t struct_size;
+    uint32_t flags;        /* KVF_ENGINE_* */
+    const char *listen;    /* "host:port" or "[v6]:port"; default "127.0.0.1:0" */
+    const char *transport; /* "auto" (default), or "shm", "tcp" or "rdma" with no fallback */
+
+    /* The key that both sides share: these bytes, else this file's, else $KVFERRY_KEY. */
+    const void *key;
+    uint64_t key_size;
+    const char *key_file;
+
+    double timeout;         /* seconds until a transfer's deadline; default 300 */
+    double peer_timeout;    /* seconds of silence after which a peer is dead; default 8 */
+    uint32_t max_transfers; /* open handles, and also claims that wait here; default 65536 */
+    uint32_t max_peers;     /* links in each direction; default 4096 */
+    uint64_t staging_size;  /* bytes for each link and direction; default: by transport */
+    uint32_t copy_threads;  /* threads that copy host memory; default: by the cores to spare */
+    uint32_t gpu_share;     /* percent of a GPU that the copy kernel may take; default 10 */
+
+    const char *devices;    /* RDMA devices, as "mlx5_0,mlx5_1:2"; default all active ports */
+    const char *gid;        /* a GID index, interface or subnet; default: the most routable */
+    uint32_t traffic_class; /* RoCE: DSCP * 4 + ECN */
+    uint32_t service_level; /* InfiniBand: 0 to 15 */
+    uint32_t queue_pairs;   /* on each rail of a link; default 2 */
+    uint32_t log_level;     /* the most detailed kvf_log_level to report; default INFO */
+    double rail_timeout;    /* seconds with no progress after which a rail is dead; default 2 */
+
+    kvf_log_callback *log; /* kept, with its context; default: keep lines for kvf_log_read() */
+    void *log_context;
+} kvf_config;
+
+/* Starts an engine, which listens and has one thread of its own. `config` may be NULL.
+ * May block to resolve a host name and to open devices. */
+KVF_API int kvf_engine_open(const kvf_config *config, kvf_engine **engine);
+
+/* Fails every transfer, drops every link, and blocks until the local copies have ended. After it,
+ * no region is touched again, results can still be polled, and new work gets KVF_ERR_CLOSED.
+ * Use it before kvf_engine_close() when other threads may still make calls. */
+KVF_API int kvf_engine_stop(kvf_engine *engine);
+
+/* Stops the engine, wakes the calls that wait in it, and frees it with all its handles.
+ * No call may begin once this one has. Does nothing for NULL or in a forked child. */
+KVF_API void kvf_engine_close(kvf_engine *engine);
+
+/* "host:port" as bound, for the other side's kvf_connect(). Lasts as long as the engine. */
+KVF_API const char *kvf_engine_address(const kvf_engine *engine);
+
+/* A descriptor that turns readable when a transfer changes state or a notice arrives.
+ * Read 8 bytes to clear it, then poll. It belongs to the engine. */
+KVF_API int kvf_engine_fd(kvf_engine *engine);
+
+/* ---- Regions ---- */
+
+enum {
+    KVF_REGION_RAW_READ = 1 << 0,  /* peers may kvf_read() any of it, at any time */
+    KVF_REGION_RAW_WRITE = 1 << 1, /* peers may kvf_write() any of it, at any time */
+    KVF_REGION_STAGED = 1 << 2     /* never pinned or mapped: quick to register, always packed */
+};
+
+/* Makes host or CUDA memory usable in layouts and raw ranges. It must stay allocated until it is
+ * unregistered. Repeats and overlaps are fine. May block while a NIC pins it. */
+KVF_API int kvf_region_register(kvf_engine *engine, void *address, uint64_t size, uint32_t flags,
+                                kvf_region *region);
+
+/* Removes a region. KVF_ERR_BUSY while the registered layout or a live transfer uses it.
+ * Peers that can reach it are asked to let go, and it blocks up to a second for them. If one has
+ * not, the answer is KVF_ERR_BUSY too, and the region takes no new work: call again. */
+KVF_API int kvf_region_unregister(kvf_engine *engine, kvf_region region);
+
+/* Allocates zeroed host memory that a receiver on this host maps read-only, so that a transfer
+ * takes one copy instead of two. Register it, or any part of it, like other memory. */
+KVF_API int kvf_alloc(uint64_t size, void **address);
+
+/* Frees what kvf_alloc() gave. Unregister it first. */
+KVF_API int kvf_free(void *address);
+
+/* ---- Layouts ---- */
+
+typedef struct kvf_layout_config {
+    uint32_t struct_size;
+    uint32_t rank;          /* this one, from 0 */
+    uint32_t ranks;         /* all of this side's, TP x PP; default 1 */
+    uint32_t context_ranks; /* how many of them split the rows; above 1 is refused */
+    const char *model;      /* must agree on both sides */
+    const char *group;      /* a name that the ranks of one replica share */
+} kvf_layout_config;
+
+enum {
+    KVF_SEGMENT_OPTIONAL = 1 << 0, /* a receiver can do without it, as with a draft layer */
+    KVF_SEGMENT_OPAQUE = 1 << 1    /* a kernel packs its pages, so they move whole */
+};
+
+/* One (layer, part) of the model as this rank holds it. An element lies at
+ *   offset + page * page_stride + row * row_stride + head * head_stride + element * element_stride
+ * in its region, with `head` counted from this rank's first. All strides are in bytes. */
+typedef struct kvf_segment {
+    uint32_t struct_size;
+    uint32_t flags;     /* KVF_SEGMENT_* */
+    const char *part;   /* "k", "v", "conv.q", ... */
+    const char *pool;   /* whose page numbers it follows; default "kv" */
+    const char *format; /* "bfloat16", ...; compared as text */
+    kvf_region region;
+    uint64_t offset;
+    uint64_t pages;
+    uint64_t page_stride;
+    uint64_t row_stride;
+    uint64_t head_stride;
+    uint64_t element_stride; /* default element_size */
+    uint32_t layer;          /* in the whole model */
+    uint32_t rows_per_page;
+    uint32_t first_head; /* in the whole model */
+    uint32_t heads;
+    uint32_t total_heads; /* in the whole model, replicas counted once */
+    uint32_t elements;    /* in one head */
+    uint32_t element_size;
+    uint32_t reserved; /* zero */
+} kvf_segment;
+
+/* A layout is plain data, for one thread at a time. */
+KVF_API int kvf_layout_create(const kvf_layout_config *config, kvf_layout **layout);
+KVF_API int kvf_layout_add(kvf_layout *layout, const kvf_segment *segment);
+KVF_API void kvf_layout_destroy(kvf_layout *layout);
+
+/* Copies the layout into the engine, in place of any earlier one, and peers judge it anew.
+ * Transfers that have paired go on with the old layout. Those that have pages and have not paired
+ * fail, because their page numbers meant the old one. */
+KVF_API int kvf_layout_register(kvf_engine *engine, const kvf_layout *layout);
+
+/* ---- Groups ---- */
+
+/* Starts to connect to every rank of a sending side, given in any order, and returns at once.
+ * The links heal by themselves for as long as the group is open. */
+KVF_API int kvf_connect(kvf_engine *engine, const char *const *addresses, size_t count,
+                        kvf_group *group);
+
+/* Blocks until the links are up and, if this engine has a layout, the verdict is known.
+ * KVF_ERR_LAYOUT is a rejection. KVF_ERR_LINK says which peer was not reached in `timeout`
+ * seconds, and KVF_ERR_PENDING that none has failed yet. Negative: the engine's peer_timeout. */
+KVF_API int kvf_group_wait(kvf_engine *engine, kvf_group group, double timeout);
+
+/* Drops the links. Transfers on them fail, and their handles must still be closed. */
+KVF_API int kvf_group_close(kvf_engine *engine, kvf_group group);
+
+/* ---- Rooms ---- */
+
+/* The minimum over a side's ranks is that side's state. */
+typedef enum kvf_state {
+    KVF_FAILED = 0,     /* final; the pages are free and hold nothing usable */
+    KVF_CONNECTING = 1, /* a sender lacks claims; a receiver lacks links or the verdict */
+    KVF_WAITING = 2,    /* for pages, here or at the peer */
+    KVF_MOVING = 3,
+    KVF_DONE = 4 /* final; the pages are free, and at a receiver they hold all the data */
+} kvf_state;
+
+/* Rows [row_begin, row_end) of one pool, and the pages that they lie in. pages[0] begins at
+ * `first_row`. Entries for other rows are not looked at. */
+typedef struct kvf_span {
+    uint32_t struct_size;
+    uint32_t page_width; /* 4 if `pages` is int32_t[] (default), 8 if int64_t[] */
+    const char *pool;    /* default "kv" */
+    const void *pages;
+    uint64_t page_count;
+    uint64_t first_row;
+    uint64_t row_begin;
+    uint64_t row_end;
+    uint32_t layer_begin; /* layers [layer_begin, layer_end); both zero means all */
+    uint32_t layer_end;
+} kvf_span;
+
+enum {
+    KVF_MORE = 1 << 0,        /* kvf_add_spans() will follow */
+    KVF_MUST_EXIST = 1 << 1,  /* kvf_recv(): fail at once if the room is not on offer */
+    KVF_AFTER_STREAM = 1 << 2 /* `cuda_stream` is set, even if it is NULL, the default stream */
+};
+
+typedef struct kvf_options {
+    uint32_t struct_size;
+    uint32_t flags;
+    double timeout;  /* seconds until the deadline; default: the engine's */
+    const void *tag; /* tells two uses of a room apart; must agree on both sides */
+    uint64_t tag_size;
+    /* No page of this call is touched before the work now in this CUstream or CUevent is done. */
+    void *cuda_stream;
+    void *cuda_event;
+    const void *notice; /* kvf_read(), kvf_write(): for the peer, once the bytes have moved */
+    uint64_t notice_size;
+} kvf_options;
+
+/* Opens a room and offers rows. Leave the pages alone until the state is final.
+ * `options` may be NULL, here and below. Never blocks. */
+KVF_API int kvf_send(kvf_engine *engine, uint64_t room, const kvf_span *spans, size_t count,
+                     const kvf_options *options, kvf_transfer *transfer);
+
+/* Opens a room and claims rows from a group. Either side may come first. Never blocks. */
+KVF_API int kvf_recv(kvf_engine *engine, kvf_group group, uint64_t room, const kvf_span *spans,
+                     size_t count, const kvf_options *options, kvf_transfer *transfer);
+
+/* Adds spans to a transfer whose latest call had KVF_MORE. A sender's move as they come; a
+ * receiver claims once it has all. Only the flags and the CUDA fields of `options` count. On a
+ * transfer that has failed it succeeds and does nothing: poll tells. Never blocks. */
+KVF_API int kvf_add_spans(kvf_engine *engine, kvf_transfer transfer, const kvf_span *spans,
+                          size_t count, const kvf_options *options);
+
+/* Tells a group that this side wants nothing of a room, so that its senders end at once with
+ * KVF_ERR_DECLINED. Give the room's tag in `options`. Never blocks. */
+KVF_API int kvf_decline(kvf_engine *engine, kvf_group group, uint64_t room,
+                        const kvf_options *options);
+
+typedef struct kvf_want {
+    char pool[KVF_MAX_NAME + 1];
+    uint64_t row_begin; /* from the first row that any rank claims */
+    uint64_t row_end;   /* to the last */
+} kvf_want;
+
+/* What the receivers have claimed from a sender: one entry for each pool. Fills up to `capacity`
+ * and returns how many there are. KVF_ERR_PENDING until every rank has claimed. */
+KVF_API int kvf_wanted(kvf_engine *engine, kvf_transfer transfer, kvf_want *wants, size_t capacity);
+
+/* ---- Raw ranges. They lack the promises of rooms: see docs/raw.md. ---- */
+
+typedef struct kvf_range {
+    void *local;     /* inside a region of this engine */
+    uint64_t remote; /* the peer's own address, inside a region that opted in */
+    uint64_t size;
+} kvf_range;
+
+/* Copy ranges from or to the peer that was at index `peer` in kvf_connect(). DONE means that the
+ * bytes are visible where they went, and that any notice is queued at the peer. Never block. */
+KVF_API int kvf_read(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
+                     size_t count, const kvf_options *options, kvf_transfer *transfer);
+KVF_API int kvf_write(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
+                      size_t count, const kvf_options *options, kvf_transfer *transfer);
+
+/* Takes the oldest notice into `notice`, which holds KVF_MAX_NOTICE bytes, and returns its size.
+ * Blocks up to `timeout` seconds, then gives KVF_ERR_PENDING. */
+KVF_API int kvf_notice_read(kvf_engine *engine, void *notice, double timeout);
+
+/* ---- Results. One lasts until its handle is closed. ---- */
+
+/* Gives the kvf_state of each transfer; a stale handle reads as KVF_FAILED. Never blocks. */
+KVF_API int kvf_poll(kvf_engine *engine, const kvf_transfer *transfers, size_t count,
+                     int32_t *states);
+
+/* Returns the kvf_state of the open transfer in a room: the lower one if the engine both sends
+ * and receives there, and KVF_FAILED if it does neither. Never blocks. */
+KVF_API int kvf_poll_room(kvf_engine *engine, uint64_t room);
+
+/* Blocks until the state is final, and returns 0 for DONE or the transfer's error.
+ * KVF_ERR_PENDING if it is still going after `timeout` seconds. Negative: until its deadline. */
+KVF_API int kvf_wait(kvf_engine *engine, kvf_transfer transfer, double timeout);
+
+/* Stops a transfer. Never blocks and needs nothing from the peer. The pages are the caller's
+ * again once kvf_poll() gives a final state. Does nothing to a transfer that has ended. */
+KVF_API int kvf_abort(kvf_engine *engine, kvf_transfer transfer);
+
+/* Moves the deadline to `seconds` from now, unless it is later already. */
+KVF_API int kvf_extend(kvf_engine *engine, kvf_transfer transfer, double seconds);
+
+/* Aborts the transfer if it is going, blocks until the local copies have ended, and frees the
+ * handle. The pages and the room number may then be used again. */
+KVF_API int kvf_close(kvf_engine *engine, kvf_transfer transfer);
+
+typedef struct kvf_transfer_info {
+    uint32_t struct_size;
+    int32_t state;       /* a kvf_state */
+    int32_t error;       /* a kvf_error, once FAILED */
+    uint32_t reserved;   /* zero */
+    uint64_t bytes;      /* moved so far */
+    uint64_t waiting_ns; /* from opening until the first bytes could move */
+    uint64_t moving_ns;  /* from then until the end, or now */
+    char transport[16];  /* "shm", "tcp" or "rdma", joined by "+" if several; "" before pairing */
+    char message[KVF_MESSAGE_SIZE]; /* why it failed */
+} kvf_transfer_info;
+
+KVF_API int kvf_transfer_describe(kvf_engine *engine, kvf_transfer transfer,
+                                  kvf_transfer_info *info);
+
+/* ---- Observing ---- */
+
+typedef enum kvf_format {
+    KVF_FORMAT_JSON = 0,
+    KVF_FORMAT_PROMETHEUS = 1,
+    KVF_FORMAT_TEXT = 2
+} kvf_format;
+
+/* Functions that give text work like snprintf(): they write at most `capacity` bytes, with the
+ * NUL, and return the length of the whole. */
+
+/* The engine's counters, histograms and peers, as JSON or Prometheus text. */
+KVF_API int kvf_stats(kvf_engine *engine, int format, char *text, size_t capacity);
+
+/* What a receiver with this layout would take from each sender, or why the layouts do not fit,
+ * as JSON or text. Needs no engine: region handles only tell allocations apart. */
+KVF_API int kvf_layout_explain(const kvf_layout *const *senders, size_t count,
+                               const kvf_layout *receiver, int format, char *text, size_t capacity);
+
+/* The same account of a live group, with each link's transport and whether it packs. */
+KVF_API int kvf_group_explain(kvf_engine *engine, kvf_group group, int format, char *text,
+                              size_t capacity);
+
+/* What this host offers (NICs, GPUs, limits) and the remedy for each problem, as JSON. Blocks. */
+KVF_API int kvf_host_explain(char *text, size_t capacity);
+
+/* With no log callback, the engine keeps its latest 256 lines. Takes the oldest into `message`,
+ * which holds KVF_MESSAGE_SIZE bytes, and returns its kvf_log_level. Blocks up to `timeout`
+ * seconds, then gives KVF_ERR_PENDING, or KVF_ERR_CLOSED if the engine has stopped. */
+KVF_API int kvf_log_read(kvf_engine *engine, char *message, double timeout);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,1 @@
+sources += files('bytes.c', 'map.c', 'reason.c', 'text.c')

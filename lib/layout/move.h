@@ -1,0 +1,25 @@
+/* A move is one walk over one link: what the protocol asks of a transport. */
+#pragma once
+
+#include "base/list.h"
+#include "layout/walk.h"
+
+enum move_kind {
+    MOVE_PUSH,  /* send our source's bytes in frames; ends when the last has left the pages */
+    MOVE_TAKE,  /* put the frames of the peer's push into our target */
+    MOVE_READ,  /* copy from the peer's source with no help from it; both sides are known */
+    MOVE_WRITE, /* copy to the peer's target likewise; ends when it has reached that memory */
+};
+
+struct move {
+    enum move_kind kind;
+    uint64_t number;  /* pairs a push with its take; rises along each direction of a link */
+    struct walk walk; /* not empty */
+
+    /* The transport's, from start until it ends the move. All zero, and in no list, at first. */
+    struct list node;
+    uint64_t started, finished; /* bytes */
+    uint32_t pending;           /* copies and requests that may still touch its memory */
+    void *data;
+    struct reason result; /* the first error, or code 0 */
+};

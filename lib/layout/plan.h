@@ -1,0 +1,63 @@
+/* The verdict on a group of senders, and the plan of what one of them copies to one receiver. */
+#pragma once
+
+#include "layout/layout.h"
+
+enum side { SOURCE, TARGET };
+
+/* A rectangle of rows and layers. */
+struct extent {
+    uint64_t row_begin, row_end;
+    uint32_t layer_begin, layer_end; /* all layers: 0 and UINT32_MAX */
+};
+
+/* Heads that one of the receiver's segments takes from one of the sender's. */
+struct share {
+    uint32_t segment[2]; /* by side */
+    uint32_t first_head, heads;
+};
+
+/* Typical lengths of contiguous bytes, for whole pages with no neighbours. */
+struct grain {
+    uint64_t run;     /* on both sides at once */
+    uint64_t side[2]; /* on each side, in stream order */
+};
+
+struct strip;
+
+struct plan_pool {
+    struct strip *strips;
+    uint32_t strip_count;      /* 0 if this sender gives nothing of the pool */
+    uint32_t rows_per_page[2]; /* by side */
+    struct grain grain;
+    uint32_t (*region_pairs)[2]; /* what it copies between: indexes in each side's layout */
+    uint32_t region_pair_count;
+};
+
+/* Points into neither layout. */
+struct plan {
+    struct share *shares;
+    struct plan_pool *pools; /* in the order of the receiver's pools */
+    uint32_t share_count, pool_count;
+};
+
+/* Judges a receiver against all ranks of a sending side, given in any order with the addresses
+ * that errors name them by. Fills plans[i] for senders[i], so that each byte that the receiver
+ * needs has exactly one source; or gives KVF_ERR_LAYOUT with the field and both values.
+ *
+ * A pool that no sender has is left out: the requests that name it are refused instead. */
+int judge(const kvf_layout *const *senders, const char *const *addresses, uint32_t count,
+          const kvf_layout *receiver, struct plan **plans, struct reason *reason);
+
+/* Builds the same plan as judge() did, from its shares. This is how a sender gets it, so the
+ * shares are a peer's: one that leaves either segment, or repeats a target, is refused. */
+int plan_build(const kvf_layout *sender, const kvf_layout *receiver, const struct share *shares,
+               uint32_t count, struct plan **plan, struct reason *reason);
+void plan_free(struct plan *plan);
+
+/* Whether two plans for one receiver's layout fill the same heads of the same segments. */
+bool plan_fills_same(const struct plan *a, const struct plan *b);
+
+/* The bytes of one row in these layers; for an opaque page, its size over its rows, rounded up.
+ * Takes at most logarithmic time in the layers. */
+uint64_t plan_row_bytes(const struct plan_pool *pool, uint32_t layer_begin, uint32_t layer_end);

@@ -1,0 +1,120 @@
+/* Host and CUDA memory behind one interface: what it is, how to share it, how to copy it.
+ * Functions are for the pump alone, unless they say "any thread". */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/list.h"
+#include "layout/walk.h"
+#include "system/log.h"
+#include "system/poller.h"
+
+struct memory;
+struct fence;
+
+struct memory_settings {
+    uint32_t copy_threads; /* 0: by the cores to spare */
+    uint32_t gpu_share;    /* percent */
+    struct log *log;
+    const struct poller *poller; /* rung when a copy ends on another thread */
+};
+
+/* Cheap: it starts no thread and touches no GPU until there is work for one. */
+int memory_open(const struct memory_settings *settings, struct memory **memory,
+                struct reason *reason);
+void memory_close(struct memory *memory);
+
+/* Fills in `kind` and `memory_data` for a region of this process. Any thread; may block. */
+int memory_adopt(struct memory *memory, struct region *region, struct reason *reason);
+/* Undoes memory_adopt() (any thread) or memory_import(). */
+void memory_forget(struct memory *memory, struct region *region);
+
+/* ---- Sharing on one host ---- */
+
+/* Describes a region so that another process can map it: bytes, and descriptors (as ints in
+ * `fds`) that stay the region's. KVF_ERR_MISSING for ordinary host memory, which cannot be. */
+int memory_export(struct memory *memory, struct region *region, struct buffer *description,
+                  struct buffer *fds, struct reason *reason);
+/* Maps a peer's region and sets its `base`. The description is a peer's, so it is checked.
+ * The descriptors stay the caller's. */
+int memory_import(struct memory *memory, struct region *region, struct reader *description,
+                  const int *fds, size_t fd_count, struct reason *reason);
+/* Whether COPY_DIRECT works from an imported region to one of ours. */
+bool memory_reaches(struct memory *memory, const struct region *source,
+                    const struct region *target);
+
+/* ---- Copies ---- */
+
+/* Page-aligned host memory that frames pass through. A GPU pins it on first use. */
+struct staging {
+    char *base;
+    uint64_t size;
+    void *memory_data; /* NULL at first */
+};
+
+/* Call it before unmapping the staging, when no copy uses it. */
+void memory_forget_staging(struct memory *memory, struct staging *staging);
+
+enum copy_kind {
+    COPY_GATHER,  /* the walk's source to the staging */
+    COPY_SCATTER, /* the staging to the walk's target */
+    COPY_DIRECT,  /* the walk's source to its target */
+};
+
+/* A copy of bytes [position, position + size) of a walk. It may run on another thread or a GPU,
+ * so it and all that it points to must stay put until copy_ended(). */
+struct copy {
+    enum copy_kind kind;
+    const struct walk *walk;
+    uint64_t position, size;
+    struct staging *staging;
+    uint64_t staging_offset;
+    struct reason *error; /* a failure is set here by the pump, unless it holds one already */
+
+    /* memory/'s own */
+    struct list node;
+    _Atomic uint32_t pending;
+    void *data;
+};
+
+void copy_start(struct memory *memory, struct copy *copy);
+/* Once true, the bytes are visible to the CPU and to any kernel launched afterwards. */
+bool copy_ended(struct memory *memory, struct copy *copy);
+
+/* The most that one COPY_DIRECT of this walk should cover: a slice for the CPU, all for a GPU. */
+uint64_t copy_direct_size(struct memory *memory, const struct walk *walk);
+/* Whether the CPU, and so a system call, may touch all of one side of a walk. */
+bool memory_is_host(struct memory *memory, const struct walk *walk, enum side side);
+
+/* Whether copies are running that ring no bell, so that the pump must keep asking. */
+bool memory_needs_polling(const struct memory *memory);
+
+/* ---- Order ---- */
+
+/* Marks the work now in the options' CUDA stream or event. *fence is NULL if there is nothing to
+ * wait for. Any thread; never blocks. */
+int fence_record(struct memory *memory, const kvf_options *options, struct fence **fence,
+                 struct reason *reason);
+/* 0 once that work is done, KVF_ERR_PENDING before, or the error that it met. */
+int fence_poll(struct memory *memory, struct fence *fence, struct reason *reason);
+void fence_free(struct memory *memory, struct fence *fence); /* any thread */
+
+/* ---- For a NIC ---- */
+
+/* Makes what NICs have written to this engine's GPU regions visible to later kernels. */
+int memory_flush(struct memory *memory, struct reason *reason);
+
+/* A dma-buf that holds a CUDA region from `*offset` on. Returns a descriptor that the caller
+ * closes. Any thread. */
+int memory_dmabuf(struct memory *memory, const struct region *region, uint64_t *offset,
+                  struct reason *reason);
+
+/* Where a region lies, for choosing NICs. Any thread. */
+struct memory_place {
+    char pci[16];  /* a GPU's address, such as "0000:1b:00.0"; "" for host memory */
+    int numa_node; /* -1 if unknown */
+};
+
+struct memory_place memory_locate(struct memory *memory, const struct region *region);
+
+/* Appends `"name": number` counters for kvf_stats(), each followed by a comma. */
+void memory_report(const struct memory *memory, struct buffer *json);

@@ -1,0 +1,38 @@
+/* Level-triggered epoll with a callback for each descriptor. For the pump alone (see
+ * engine/pump.c), except where it says otherwise. */
+#pragma once
+
+#include "base/reason.h"
+
+#include <sys/epoll.h>
+
+struct watch {
+    int fd; /* -1 when it has none */
+    uint32_t events;
+    void (*ready)(struct watch *watch, uint32_t events);
+};
+
+struct poller {
+    int fd;
+    struct watch bell;
+    struct epoll_event batch[64]; /* being dispatched */
+    int batch_size;
+};
+
+int poller_open(struct poller *poller, struct reason *reason);
+void poller_close(struct poller *poller);
+/* Runs the callbacks that are due, without blocking, and returns how many there were. */
+int poller_dispatch(struct poller *poller);
+/* Blocks until a callback is due, the bell rings or the time `until`. Any thread. */
+void poller_sleep(const struct poller *poller, uint64_t until);
+/* Ends the current or next sleep. Any thread. */
+void poller_ring(const struct poller *poller);
+
+/* The watch takes the descriptor if this succeeds. */
+int watch_start(struct poller *poller, struct watch *watch, int fd, uint32_t events,
+                void (*ready)(struct watch *, uint32_t), struct reason *reason);
+void watch_change(struct poller *poller, struct watch *watch, uint32_t events);
+/* Gives back the descriptor, or -1. No callback follows, so the watch may be freed at once. */
+int watch_stop(struct poller *poller, struct watch *watch);
+/* Stops, and closes the descriptor. A socket is shut down, in case a forked child holds it. */
+void watch_close(struct poller *poller, struct watch *watch);

@@ -1,0 +1,15 @@
+/* Layouts and shares, to and from bytes. */
+#pragma once
+
+#include "base/bytes.h"
+#include "layout/plan.h"
+
+/* At the limits, a layout and a plan's shares take less than 6 MiB together. */
+void put_layout(struct buffer *buffer, const kvf_layout *layout);
+void put_shares(struct buffer *buffer, const struct plan *plan);
+
+/* Gives a sealed layout, checked like one of our own. */
+int get_layout(struct reader *reader, kvf_layout **layout, struct reason *reason);
+/* Reads shares and builds their plan. */
+int get_plan(struct reader *reader, const kvf_layout *sender, const kvf_layout *receiver,
+             struct plan **plan, struct reason *reason);
