@@ -1,0 +1,22 @@
+/* Stands in for the RDMA transport in a build that has none. */
+#include "base/text.h"
+#include "transport/rdma/explain.h"
+#include "transport/transport.h"
+
+#define PROBLEM "this build has no RDMA"
+#define REMEDY "install libibverbs-dev and build again with -Drdma=enabled"
+
+static int start(struct transport_host *host, struct transport **transport, struct reason *reason)
+{
+    (void)host;
+    (void)transport;
+    return refuse(reason, KVF_ERR_TRANSPORT, PROBLEM "; " REMEDY);
+}
+
+const struct transport_ops rdma_transport = {.name = "rdma", .start = start};
+
+void rdma_explain(struct buffer *json)
+{
+    put_format(json, "{\"available\": false, \"ports\": [], \"problems\": [{\"problem\": \"" PROBLEM
+                     "\", \"remedy\": \"" REMEDY "\"}]}");
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "base/bytes.h"
+
+/* Appends one JSON object on this host's RDMA, for kvf_host_explain(). Any thread; blocks.
+ *
+ *   {"available": true,
+ *    "ports": [{"name": "mlx5_0:1", "link": "ethernet" or "infiniband", "state": "active",
+ *               "usable": true, "mtu": 4096, "pci": "0000:1b:00.0", "numa_node": 0,
+ *               "gids": [{"index": 3, "type": "roce v2", "address": "10.0.0.1",
+ *                         "interface": "eth0", "chosen": true}]}],
+ *    "problems": [{"problem": "...", "remedy": "..."}]}
+ */
+void rdma_explain(struct buffer *json);
