@@ -4,6 +4,7 @@ project('kvferry', 'c',
   meson_version: '>=0.61',
   default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'])
 
+fs = import('fs')
 cc = meson.get_compiler('c')
 add_project_arguments(
   '-D_GNU_SOURCE', '-DKVF_VERSION="@0@"'.format(meson.project_version()),
@@ -11,4 +12,21 @@ add_project_arguments(
                              '-Wformat=2', '-Wundef'),
   language: 'c')
 
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+  add_project_link_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
+
 subdir('lib')
+
+with_store = get_option('store').allowed() and fs.exists('lib/store/meson.build')
+if with_store
+  subdir('lib/store')
+endif
+
+subdir('lib/export')
+
+check_dep = dependency('check', required: get_option('tests'))
+if check_dep.found()
+  subdir('tests')
+endif

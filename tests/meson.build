@@ -1,0 +1,29 @@
+subdir('support')
+
+# Each area adds to these: a program's name, and its sources.
+check_tests = {}
+fuzz_targets = {}
+
+foreach area : ['base', 'system', 'layout', 'wire', 'room', 'memory', 'transport', 'rdma', 'cuda',
+                'engine', 'simulator', 'store', 'fuzz']
+  if fs.exists(area / 'meson.build') and (area != 'store' or with_store)
+    subdir(area)
+  endif
+endforeach
+
+foreach name, test_sources : check_tests
+  test(name, executable('test-' + name, test_sources, dependencies: test_dep), timeout: 600)
+endforeach
+
+# Without libFuzzer, a target is an ordinary test that replays its corpus.
+foreach name, fuzz_sources : fuzz_targets
+  if get_option('fuzz')
+    executable('fuzz-' + name, fuzz_sources, dependencies: support_dep,
+               link_args: '-fsanitize=fuzzer')
+  else
+    test('fuzz-' + name,
+         executable('replay-' + name, fuzz_sources, replay_source, dependencies: test_dep),
+         env: {'KVFERRY_CORPUS': meson.current_source_dir() / 'fuzz' / 'corpus' / name},
+         timeout: 600)
+  endif
+endforeach
