@@ -74,11 +74,14 @@ struct copy {
     struct list node;
     _Atomic uint32_t pending;
     void *data;
+    enum memory_kind copier;
 };
 
 void copy_start(struct memory *memory, struct copy *copy);
 /* Once true, the bytes are visible to the CPU and to any kernel launched afterwards. */
 bool copy_ended(struct memory *memory, struct copy *copy);
+
+/* Once the engine has a GPU region these two look at every region or range: ask once a move. */
 
 /* The most that one COPY_DIRECT of this walk should cover: a slice for the CPU, all for a GPU. */
 uint64_t copy_direct_size(struct memory *memory, const struct walk *walk);
@@ -118,3 +121,8 @@ struct memory_place memory_locate(struct memory *memory, const struct region *re
 
 /* Appends `"name": number` counters for kvf_stats(), each followed by a comma. */
 void memory_report(const struct memory *memory, struct buffer *json);
+
+/* For kvf_host_explain(). Appends one JSON object about the driver and the GPUs to `json`, and
+ * `{"problem": "...", "remedy": "..."},` to `problems` for each that it finds. Any thread. It
+ * blocks, and starts the CUDA driver, though it makes no context. */
+void memory_explain_gpus(struct buffer *json, struct buffer *problems);

@@ -1,0 +1,62 @@
+/* The table of operations that host memory and CUDA memory each implement. memory.c picks the
+ * table; each entry does what its namesake in memory.h says, for one kind of memory. */
+#pragma once
+
+#include "memory/memory.h"
+
+/* A kind's state for one engine begins with this. */
+struct keeper {
+    struct memory_settings settings;
+};
+
+struct memory_ops {
+    /* `settings` is filled in by open(). */
+    int (*open)(const struct memory_settings *settings, struct keeper **keeper,
+                struct reason *reason);
+    void (*close)(struct keeper *keeper);
+
+    /* CUDA is asked first, and answers KVF_ERR_MISSING for memory that is not its own.
+     * memory.c sets `kind`, and calls forget() only after adopt() or import() succeeded. */
+    int (*adopt)(struct keeper *keeper, struct region *region, struct reason *reason);
+    void (*forget)(struct keeper *keeper, struct region *region);
+
+    /* memory.c writes and reads the kind, which comes before these bytes. */
+    int (*export)(struct keeper *keeper, struct region *region, struct buffer *description,
+                  struct buffer *fds, struct reason *reason);
+    int (*import)(struct keeper *keeper, struct region *region, struct reader *description,
+                  const int *fds, size_t fd_count, struct reason *reason);
+
+    /* The host's get only copies whose every byte is in host memory. CUDA's get all others. */
+    void (*copy_start)(struct keeper *keeper, struct copy *copy);
+    bool (*copy_ended)(struct keeper *keeper, struct copy *copy);
+    uint64_t (*direct_size)(struct keeper *keeper, const struct walk *walk);
+
+    struct memory_place (*locate)(struct keeper *keeper, const struct region *region);
+    void (*report)(const struct keeper *keeper, struct buffer *json);
+};
+
+extern const struct memory_ops host_memory, cuda_memory;
+
+/* ---- What only GPUs need. Each takes cuda_memory's keeper. ---- */
+
+bool cuda_reaches(struct keeper *keeper, const struct region *source, const struct region *target);
+void cuda_forget_staging(struct keeper *keeper, struct staging *staging);
+bool cuda_needs_polling(const struct keeper *keeper);
+int cuda_fence_record(struct keeper *keeper, const kvf_options *options, struct fence **fence,
+                      struct reason *reason);
+int cuda_fence_poll(struct keeper *keeper, struct fence *fence, struct reason *reason);
+void cuda_fence_free(struct keeper *keeper, struct fence *fence);
+int cuda_flush(struct keeper *keeper, struct reason *reason);
+int cuda_dmabuf(struct keeper *keeper, const struct region *region, uint64_t *offset,
+                struct reason *reason);
+
+/* The sides of its walk that a copy touches, as WALK_* bits. */
+static inline unsigned copy_sides(const struct copy *copy)
+{
+    if (copy->kind == COPY_DIRECT)
+        return WALK_BOTH;
+    return copy->kind == COPY_GATHER ? WALK_SOURCE : WALK_TARGET;
+}
+
+/* The index of the raw range that holds a position of the walk. */
+size_t range_at(const struct walk *walk, uint64_t position);
