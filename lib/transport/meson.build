@@ -1,4 +1,4 @@
-sources += files('channel.c')
+sources += files('channel.c', 'flow.c', 'flow_in.c', 'flow_out.c')
 
 if import('fs').exists('rdma/meson.build')
   subdir('rdma')
