@@ -1,0 +1,383 @@
+"""Engines, and the groups of senders that they connect to."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import logging
+import os
+import weakref
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+from . import _native
+from ._arguments import Options, Tag, blob, optional_text, room_number, seconds, text, unsigned
+from ._core import LOG_LEVELS, Core, logger
+from ._errors import PENDING, ClosedError, InvalidError, LayoutError, LinkError
+from ._layout import Layout, account
+from ._native import MORE, MUST_EXIST, check, failure, lib, read_text, wait_in_slices
+from ._regions import Region
+from ._spans import Spans, pack_ranges, pack_spans
+from ._transfers import STATES, Receiving, Sending, State, Transfer
+from ._views import contiguous, extent
+
+
+class Engine:
+    """One rank's end of all its transfers. It can both send and receive, from any thread.
+
+    The arguments are the fields and flags of kvf_config; None means the library's default.
+    """
+
+    def __init__(
+        self,
+        layout: Layout | None = None,
+        listen: str = "127.0.0.1:0",
+        transport: str = "auto",
+        devices: Iterable[str] | None = None,
+        key: bytes | str | None = None,
+        max_transfers: int = 65536,
+        timeout: float = 300.0,
+        *,
+        key_file: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        checksum: bool = False,
+        encrypt: bool = False,
+        peer_timeout: float = 8.0,
+        max_peers: int | None = None,
+        staging_size: int | None = None,
+        copy_threads: int | None = None,
+        gpu_share: int | None = None,
+        gid: int | str | None = None,
+        traffic_class: int = 0,
+        service_level: int = 0,
+        queue_pairs: int | None = None,
+        rail_timeout: float | None = None,
+        log_level: int | None = None,
+    ) -> None:
+        secret = None if key is None else blob("key", key)
+        if secret == b"":
+            raise InvalidError("key is empty; expected the bytes that both sides share, or None")
+        if devices is not None and not isinstance(devices, str):
+            devices = ",".join(devices)
+        config = _native.Config(
+            flags=_native.ENGINE_INSECURE * bool(insecure)
+            | _native.ENGINE_CHECKSUM * bool(checksum)
+            | _native.ENGINE_ENCRYPT * bool(encrypt),
+            listen=text("listen", listen),
+            transport=text("transport", transport),
+            key=secret,
+            key_size=len(secret or b""),
+            key_file=None if key_file is None else text("key_file", os.fsdecode(key_file)),
+            timeout=seconds("timeout", timeout),
+            peer_timeout=seconds("peer_timeout", peer_timeout),
+            max_transfers=_count("max_transfers", max_transfers),
+            max_peers=_count("max_peers", max_peers),
+            staging_size=_count("staging_size", staging_size, 64),
+            copy_threads=_count("copy_threads", copy_threads),
+            gpu_share=_count("gpu_share", gpu_share),
+            devices=optional_text("devices", devices) or None,
+            gid=None if gid is None else text("gid", str(gid)),
+            traffic_class=unsigned("traffic_class", traffic_class, 32),
+            service_level=unsigned("service_level", service_level, 32),
+            queue_pairs=_count("queue_pairs", queue_pairs),
+            log_level=_log_level(log_level),
+            rail_timeout=seconds("rail_timeout", rail_timeout),
+        )
+        self._peer_timeout = peer_timeout
+        self._core = Core(config)
+        # Also at exit, where the engine has to stop before Python frees the views.
+        self._finalizer = weakref.finalize(self, self._core.close)
+        self.address: str = lib.kvf_engine_address(self._core.handle).decode()
+        if layout is not None:
+            try:
+                self.register(layout)
+            except BaseException:
+                self.close()
+                raise
+
+    def register(self, layout: Layout, *, staged: bool = False) -> None:
+        """Replaces the layout, and peers judge it anew. May block while a NIC pins the memory.
+
+        `staged` memory is never pinned or mapped: it is quick to register, and always packed.
+        """
+        if not isinstance(layout, Layout):
+            raise TypeError(f"layout is a {type(layout).__name__}; expected a kvferry.Layout")
+        self._core.register(layout, staged)
+
+    def register_region(
+        self, memory: Any, *, raw_read: bool = False, raw_write: bool = False, staged: bool = False
+    ) -> Region:
+        """Makes a contiguous buffer usable in raw ranges, and if it opts in, in those of peers."""
+        view = contiguous(memory, writable=raw_write)
+        flags = (
+            _native.REGION_RAW_READ * bool(raw_read)
+            | _native.REGION_RAW_WRITE * bool(raw_write)
+            | _native.REGION_STAGED * bool(staged)
+        )
+        size = unsigned("the buffer's size", extent(view))
+        region = self._core.add_region(view.address, size, [view], flags)
+        return Region(self._core, region, view.address, size)
+
+    def connect(
+        self, addresses: Iterable[str] | str, wait: bool = True, timeout: float | None = None
+    ) -> Group:
+        """Connects to every rank of a sending side, given in any order.
+
+        With `wait`, it does Group.wait(timeout). A LayoutError then has the group as `.group`.
+        """
+        group = Group(self, addresses)
+        if wait:
+            try:
+                group.wait(timeout)
+            except LayoutError:
+                raise
+            except BaseException:
+                group.close()
+                raise
+        return group
+
+    def send(
+        self,
+        room: int,
+        spans: Spans | None = None,
+        last: bool = True,
+        tag: Tag | None = None,
+        timeout: float | None = None,
+        *,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Sending:
+        """Opens a room and offers rows. Leave the pages alone until the state is final.
+
+        With no spans, or with last=False, more follow through Sending.send(). No page is read
+        before the work now in `stream` or `event`: by default, PyTorch's current stream.
+        """
+        core = self._core
+        room = room_number(room)
+        packed, held = pack_spans(spans)
+        flags = 0 if last and spans is not None else MORE
+        options = None
+        if flags or core.gpus or tag is not None or not (timeout is stream is event is None):
+            options = Options(flags, tag, timeout, stream, event, core.gpus if held else ())
+        sending = Sending(self, core, room)
+        code = lib.kvf_send(core.handle, room, packed, len(held), options, sending._id)
+        if code < 0:
+            raise failure(code)
+        return sending
+
+    def poll(self, transfers: Iterable[Transfer]) -> list[State]:
+        """The states of many transfers, in one call."""
+        core = self._core
+        held = list(transfers)
+        handles = array("Q", [each._id.value for each in held if each._core is core])
+        if len(handles) != len(held):
+            raise InvalidError("a transfer is of another engine; poll it there")
+        states = array("i", [State.FAILED]) * len(held)
+        with contextlib.suppress(ClosedError):
+            check(lib.kvf_poll(core.handle, *handles.buffer_info(), states.buffer_info()[0]))
+        return [STATES[state] for state in states]
+
+    def poll_room(self, room: int) -> State:
+        """The state of the open transfer in a room, or FAILED if there is none."""
+        try:
+            return STATES[check(lib.kvf_poll_room(self._core.handle, room_number(room)))]
+        except ClosedError:
+            return State.FAILED
+
+    def fileno(self) -> int:
+        """A descriptor that turns readable when a transfer changes state or a notice arrives.
+
+        Read 8 bytes to clear it, then poll. It belongs to the engine.
+        """
+        return check(lib.kvf_engine_fd(self._core.handle))
+
+    def read_notice(self, timeout: float | None = 0.0) -> bytes | None:
+        """The oldest notice from a peer's raw transfer, or None after `timeout` seconds."""
+        notice = ctypes.create_string_buffer(_native.MAX_NOTICE)
+        size = wait_in_slices(
+            lambda time: lib.kvf_notice_read(self._core.handle, notice, time), timeout
+        )
+        return None if size == PENDING else notice.raw[: check(size)]
+
+    def stats(self) -> dict[str, Any]:
+        """The engine's counters, histograms and peers."""
+        return dict(json.loads(self._stats(_native.FORMAT_JSON)))
+
+    def prometheus(self) -> str:
+        """The same, as Prometheus text."""
+        return self._stats(_native.FORMAT_PROMETHEUS)
+
+    def _stats(self, style: int) -> str:
+        return read_text(lambda *buffer: lib.kvf_stats(self._core.handle, style, *buffer))
+
+    def stop(self) -> None:
+        """Fails every transfer and drops every link. Results can still be read, until close()."""
+        with contextlib.suppress(ClosedError):
+            check(lib.kvf_engine_stop(self._core.handle))
+
+    def close(self) -> None:
+        """Stops the engine and frees it with all its handles. Other threads may be using it."""
+        self._core.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an engine cannot be copied or pickled; pass its address")
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Engine at {self.address}>"
+
+
+class Group:
+    """The links to all ranks of a sending side. They heal by themselves until close()."""
+
+    def __init__(self, engine: Engine, addresses: Iterable[str] | str) -> None:
+        self._id = ctypes.c_uint64()
+        self._engine = engine
+        self._core = engine._core
+        self.addresses = (addresses,) if isinstance(addresses, str) else tuple(addresses)
+        names = [text("an address", address) for address in self.addresses]
+        pointers = (ctypes.c_char_p * len(names))(*names)
+        check(lib.kvf_connect(self._core.handle, pointers, len(names), self._id))
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Blocks until the links are up and the verdict is known, by default up to peer_timeout.
+
+        Raises LayoutError for a rejection, LinkError for a peer that could not be reached in that
+        time, and the built-in TimeoutError if none has failed yet.
+        """
+        code = wait_in_slices(
+            lambda time: lib.kvf_group_wait(self._core.handle, self._id, time),
+            self._engine._peer_timeout if timeout is None else timeout,
+            again=(PENDING, LinkError.code),
+        )
+        try:
+            check(code)
+        except LayoutError as error:
+            error.group = self
+            raise
+
+    def recv(
+        self,
+        room: int,
+        spans: Spans | None = None,
+        tag: Tag | None = None,
+        timeout: float | None = None,
+        must_exist: bool = False,
+        *,
+        last: bool = True,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Receiving:
+        """Opens a room and claims rows. Either side may come first, unless it `must_exist`.
+
+        With no spans, or with last=False, more follow through Receiving.recv(). No page is written
+        before the work now in `stream` or `event`: by default, PyTorch's current stream.
+        """
+        core = self._core
+        room = room_number(room)
+        packed, held = pack_spans(spans)
+        if core.read_only_pools:
+            core.check_targets(held)
+        flags = (0 if last and spans is not None else MORE) | (MUST_EXIST if must_exist else 0)
+        options = None
+        if flags or core.gpus or tag is not None or not (timeout is stream is event is None):
+            options = Options(flags, tag, timeout, stream, event, core.gpus if held else ())
+        receiving = Receiving(self, core, room)
+        code = lib.kvf_recv(core.handle, self._id, room, packed, len(held), options, receiving._id)
+        if code < 0:
+            raise failure(code)
+        return receiving
+
+    def decline(self, room: int, tag: Tag | None = None) -> None:
+        """Tells the senders that this side wants nothing of a room, which frees their pages."""
+        check(lib.kvf_decline(self._core.handle, self._id, room_number(room), Options(0, tag)))
+
+    def read(
+        self,
+        ranges: Any,
+        peer: int = 0,
+        *,
+        notice: bytes | str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Transfer:
+        """Copies (local address, remote address, size) ranges from addresses[peer]."""
+        numbers = pack_ranges(ranges)
+        self._core.check_raw_targets(numbers)
+        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
+        return self._start_raw(lib.kvf_read, numbers, peer, options)
+
+    def write(
+        self,
+        ranges: Any,
+        peer: int = 0,
+        *,
+        notice: bytes | str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Transfer:
+        """Copies (local address, remote address, size) ranges to addresses[peer]."""
+        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
+        return self._start_raw(lib.kvf_write, pack_ranges(ranges), peer, options)
+
+    def _start_raw(self, start: Any, numbers: array[int], peer: int, options: Options) -> Transfer:
+        transfer = Transfer(self, self._core, None)
+        address, count = numbers.buffer_info()
+        peer = unsigned("peer", peer, 32)
+        check(start(self._core.handle, self._id, peer, address, count // 3, options, transfer._id))
+        return transfer
+
+    def explain(self, *, as_dict: bool = False) -> Any:
+        """What this rank takes from each sender and over which transport, or why it cannot."""
+        return account(
+            lambda *rest: lib.kvf_group_explain(self._core.handle, self._id, *rest), as_dict
+        )
+
+    def close(self) -> None:
+        """Drops the links. Transfers on them fail."""
+        with contextlib.suppress(ClosedError):
+            lib.kvf_group_close(self._core.handle, self._id)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if self._id:
+            self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a group cannot be copied or pickled; pass its addresses")
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Group of {', '.join(self.addresses)}>"
+
+
+def explain_host() -> dict[str, Any]:
+    """What this host offers (NICs, GPUs, limits), and the remedy for each problem."""
+    return dict(json.loads(read_text(lib.kvf_host_explain)))
+
+
+def _count(name: str, value: int | None, bits: int = 32) -> int:
+    """A setting for which C takes zero as the default, and Python takes None."""
+    if value == 0:
+        raise InvalidError(f"{name} is 0; expected at least 1")
+    return 0 if value is None else unsigned(name, value, bits)
+
+
+def _log_level(level: int | None) -> int:
+    """The kvf_log_level that lets a level of `logging` through."""
+    if level is None:
+        level = min(logger.getEffectiveLevel(), logging.INFO)
+    return max((ours for ours, theirs in LOG_LEVELS.items() if theirs >= level), default=1)

@@ -1,0 +1,185 @@
+"""What a rank holds, and the regions that follow from its views."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._arguments import optional_text, text, unsigned
+from ._errors import InvalidError
+from ._native import Owned, check, lib, read_text
+from ._views import View, describe, extent
+
+
+@dataclass
+class Stretch:
+    """The memory that becomes one region, and the indexes of the segments in it."""
+
+    begin: int
+    end: int
+    members: list[int]
+
+
+class Layout:
+    """The segments that one rank holds, in coordinates of the whole model.
+
+    `ranks` counts all of this side's, TP x PP. `group` is a name that the ranks of one replica
+    share. `context_ranks` says how many of them split the rows; above 1 is refused.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        rank: int = 0,
+        ranks: int = 1,
+        group: str | None = None,
+        *,
+        context_ranks: int = 1,
+    ) -> None:
+        if ranks == 0:
+            raise InvalidError("ranks is 0; expected at least 1")
+        self._config = _native.LayoutConfig(
+            rank=unsigned("rank", rank, 32),
+            ranks=unsigned("ranks", ranks, 32),
+            context_ranks=unsigned("context_ranks", context_ranks, 32),
+            model=text("model", model),
+            group=optional_text("group", group),
+        )
+        self._segments: list[tuple[dict[str, Any], View]] = []
+        # Regions are not known before registration. This draft lets add() refuse at once.
+        self._draft = self._create()
+
+    def add(
+        self,
+        layer: int,
+        part: str,
+        view: Any,
+        first_head: int = 0,
+        total_heads: int | None = None,
+        pool: str = "kv",
+        format: str | None = None,
+        optional: bool = False,
+        opaque: bool = False,
+    ) -> None:
+        """Adds a segment. The view has the axes (page, row, head, element), and is kept alive.
+
+        `total_heads` counts the whole model's, replicas once; it defaults to the view's own.
+        `format` defaults to the name of the view's type.
+        """
+        try:
+            memory = describe(view)
+            fields = _geometry(memory)
+            if format is None and memory.format is None:
+                raise InvalidError('the view holds plain bytes; name them, as in format="bfloat16"')
+            fields.update(
+                flags=_native.SEGMENT_OPTIONAL * bool(optional)
+                | _native.SEGMENT_OPAQUE * bool(opaque),
+                layer=unsigned("layer", layer, 32),
+                part=text("part", part),
+                pool=text("pool", pool),
+                format=optional_text("format", memory.format if format is None else format),
+                first_head=unsigned("first_head", first_head, 32),
+                total_heads=unsigned(
+                    "total_heads", memory.shape[2] if total_heads is None else total_heads, 32
+                ),
+            )
+        except InvalidError as error:
+            raise InvalidError(f"layer {layer} part {json.dumps(part)}: {error}") from None
+        draft = _native.Segment(region=len(self._segments) + 1, **fields)
+        check(lib.kvf_layout_add(self._draft, draft))
+        self._segments.append((fields, memory))
+
+    def _create(self) -> Owned:
+        layout = Owned(lib.kvf_layout_destroy)
+        check(lib.kvf_layout_create(self._config, layout))
+        return layout
+
+    def _build(self, register: Callable[[int, int, list[View]], int]) -> Owned:
+        """Makes the kvf_layout. register(address, size, views) gives the handle of a region."""
+        views = [view for _, view in self._segments]
+        places = {}
+        for stretch in _stretches(views):
+            size = unsigned("a region's end", stretch.end) - stretch.begin
+            region = register(stretch.begin, size, [views[index] for index in stretch.members])
+            for index in stretch.members:
+                places[index] = {"region": region, "offset": views[index].address - stretch.begin}
+        layout = self._create()
+        for index, (fields, _) in enumerate(self._segments):
+            check(lib.kvf_layout_add(layout, _native.Segment(**places[index], **fields)))
+        return layout
+
+    def _read_only_pools(self) -> dict[str, str]:
+        """For each pool that cannot be received into, a segment that is the cause."""
+        pools: dict[str, str] = {}
+        for fields, view in self._segments:
+            if view.read_only:
+                name = f'layer {fields["layer"]} part "{fields["part"].decode()}"'
+                pools.setdefault(fields["pool"].decode() or "kv", name)
+        return pools
+
+
+def explain(senders: Iterable[Layout], receiver: Layout, *, as_dict: bool = False) -> Any:
+    """What a receiver would take from each sender, or why the layouts do not fit."""
+    *sources, target = [
+        layout._build(lambda address, size, views: address + 1) for layout in (*senders, receiver)
+    ]
+    pointers = (c_void_p * len(sources))(*[source.value for source in sources])
+    return account(
+        lambda *rest: lib.kvf_layout_explain(pointers, len(sources), target, *rest), as_dict
+    )
+
+
+def account(write: Callable[..., int], as_dict: bool) -> Any:
+    """The result of write(format, text, capacity), as text or as parsed JSON."""
+    style = _native.FORMAT_JSON if as_dict else _native.FORMAT_TEXT
+    result = read_text(lambda *buffer: write(style, *buffer))
+    return json.loads(result) if as_dict else result
+
+
+def _geometry(view: View) -> dict[str, Any]:
+    if len(view.shape) != 4:
+        raise InvalidError(
+            f"the view has the shape {view.shape}; expected 4 axes (page, row, head, element)"
+        )
+    pages, rows, heads, elements = view.shape
+    page_stride, row_stride, head_stride, element_stride = view.strides
+    if element_stride == 0 and elements > 1:
+        # In a kvf_segment, zero would mean that the elements are neighbours.
+        raise InvalidError("the element axis has the stride 0; expected elements of their own")
+    return {
+        "pages": pages,
+        "rows_per_page": unsigned("rows per page", rows, 32),
+        "heads": unsigned("heads", heads, 32),
+        "elements": unsigned("elements", elements, 32),
+        "element_size": view.element_size,
+        "page_stride": page_stride,
+        "row_stride": row_stride,
+        "head_stride": head_stride,
+        "element_stride": element_stride if elements > 1 else view.element_size,
+    }
+
+
+def _stretches(views: Sequence[View]) -> list[Stretch]:
+    """Joins views of one allocation, so that the planner can fuse them and a NIC pins them once.
+
+    Views that overlap are of one allocation, even if their owners do not tell.
+    """
+    by_allocation: dict[object, Stretch] = {}
+    for index, view in enumerate(views):
+        key = index if view.allocation is None else (view.allocation,)
+        stretch = by_allocation.setdefault(key, Stretch(view.address, view.address, []))
+        stretch.begin = min(stretch.begin, view.address)
+        stretch.end = max(stretch.end, view.address + extent(view))
+        stretch.members.append(index)
+    joined: list[Stretch] = []
+    for stretch in sorted(by_allocation.values(), key=lambda stretch: stretch.begin):
+        if joined and stretch.begin < joined[-1].end:
+            joined[-1].end = max(joined[-1].end, stretch.end)
+            joined[-1].members += stretch.members
+        else:
+            joined.append(stretch)
+    return joined
