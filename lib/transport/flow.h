@@ -63,6 +63,11 @@ bool inflow_active(const struct inflow *flow);
 
 /* ---- For a transport that is a stream of bytes: each header, then its frame's bytes ---- */
 
+/* Bytes of frames. */
+struct tally {
+    uint64_t direct, packed;
+};
+
 struct vectors {
     struct iovec items[1024];
     size_t count;
@@ -86,7 +91,9 @@ void outflow_add_vectored(struct outflow *flow, struct move *push);
 /* In place of outflow_next() and outflow_release(): lists about `limit` of the stream's next
  * bytes, which are good until any other call; and notes how many of them were sent. */
 void outflow_list(struct outflow *flow, struct vectors *vectors, uint64_t limit);
-void outflow_sent(struct outflow *flow, uint64_t size);
+void outflow_sent(struct outflow *flow, uint64_t size, struct tally *tally);
+/* Whether a frame is ready and not yet sent in full. */
+bool outflow_unsent(const struct outflow *flow);
 
 /* Judges a header before its bytes are read. False: it must wait, or it has failed the channel. */
 bool inflow_admit(struct inflow *flow, const struct frame_header *header);

@@ -108,6 +108,14 @@ static void rescue(struct outflow *flow, struct frame *frame)
     }
 }
 
+static void free_dropped(struct outflow *flow)
+{
+    struct stretches *stretches = &flow->stretches;
+    while (stretches->first < flow->ready && frame_at(flow, stretches->first)->dropped)
+        stretches->first++;
+    flow->given = max_u64(flow->given, stretches->first);
+}
+
 void outflow_cancel(struct outflow *flow, struct move *push)
 {
     if (move_ended(push))
@@ -124,6 +132,7 @@ void outflow_cancel(struct outflow *flow, struct move *push)
         frame->push = NULL;
         push->pending--;
     }
+    free_dropped(flow);
     settle(flow, push);
 }
 
@@ -170,14 +179,6 @@ static bool cut_frame(struct outflow *flow, uint64_t *budget)
     if (!frame->vectored)
         start_gather(flow, frame);
     return true;
-}
-
-static void free_dropped(struct outflow *flow)
-{
-    struct stretches *stretches = &flow->stretches;
-    while (stretches->first < flow->ready && frame_at(flow, stretches->first)->dropped)
-        stretches->first++;
-    flow->given = max_u64(flow->given, stretches->first);
 }
 
 bool outflow_progress(struct outflow *flow, uint64_t *budget)
@@ -254,7 +255,7 @@ void outflow_list(struct outflow *flow, struct vectors *vectors, uint64_t limit)
     }
 }
 
-void outflow_sent(struct outflow *flow, uint64_t size)
+void outflow_sent(struct outflow *flow, uint64_t size, struct tally *tally)
 {
     flow->sent += size;
     for (free_dropped(flow); flow->sent; free_dropped(flow)) {
@@ -264,7 +265,13 @@ void outflow_sent(struct outflow *flow, uint64_t size)
             break;
         flow->sent -= whole;
         flow->stretches.first++;
+        *(frame->vectored ? &tally->direct : &tally->packed) += frame->header.size;
         if (frame->vectored)
             leave_pages(flow, frame);
     }
+}
+
+bool outflow_unsent(const struct outflow *flow)
+{
+    return flow->stretches.first < flow->ready;
 }

@@ -1,0 +1,104 @@
+/* The parts of the same-host transport.
+ *
+ * A channel is a unix socket and one sealed memfd, which holds a lane and a staging for each
+ * direction. The peer can write all of that at any time, so each value is read once and checked. */
+#pragma once
+
+#include "transport/flow.h"
+
+#include <stdatomic.h>
+
+#define SHM_NAME_SIZE 16
+#define SHM_USUAL_STAGING (2 * MIB)
+
+/* What one side writes for the other. */
+struct lane {
+    _Alignas(128) _Atomic uint64_t published; /* frames that it has put in `headers` */
+    _Alignas(128) _Atomic uint64_t consumed;  /* frames of the other lane that it has done with */
+    _Alignas(128) _Atomic uint32_t resting;   /* it wants the doorbell; the ringer clears this */
+    _Alignas(128) struct frame_header headers[FLOW_FRAMES];
+};
+
+/* Both lanes come first, then the dialler's staging, then the other. */
+#define SHM_LANES_SIZE (64 * KIB)
+_Static_assert(2 * sizeof(struct lane) <= SHM_LANES_SIZE, "both lanes fit");
+
+struct shm_transport {
+    struct transport transport;
+    uint64_t direct_bytes, packed_bytes, doorbells;
+};
+
+/* Descriptors cross the socket as one numbered series; a description names a stretch of it. */
+struct descriptors {
+    struct buffer fds; /* ints, from number `first` on; -1 for one that was lost */
+    uint64_t first;
+};
+
+struct shm {
+    struct channel *channel;
+    struct shm_transport *transport;
+    struct transport_host *host;
+
+    /* shm_meet.c */
+    int listener; /* until the dialler has knocked */
+    uint8_t name[SHM_NAME_SIZE];
+    struct watch socket;
+    char *shared;
+    struct lane *ours, *theirs;
+    struct staging out, in;
+
+    /* shm.c */
+    struct outflow *outflow; /* these two only once they are needed */
+    struct inflow *inflow;
+    uint64_t published, released; /* our frames */
+    uint64_t accepted, consumed;  /* the peer's */
+    uint64_t nudged;              /* `published` at the latest doorbell for a full ring */
+
+    /* shm_share.c */
+    struct descriptors outgoing, incoming;
+    uint64_t held;       /* open ones among `incoming` */
+    struct list imports; /* that wait for their descriptors */
+
+    /* shm_read.c */
+    struct list reads;  /* with bytes that no slice covers yet */
+    struct list slices; /* copies in flight */
+};
+
+/* ---- shm_meet.c: the handshake, and messages on the socket ---- */
+
+void shm_meet(struct shm *shm);
+void shm_hear(struct channel *channel, struct reader *message);
+void shm_part(struct shm *shm);
+
+#define PARCEL_FDS 253 /* the kernel's limit for one message */
+
+struct parcel {
+    uint8_t bytes[32];
+    size_t size;
+    int fds[PARCEL_FDS];
+    size_t fd_count;
+};
+
+/* Both return false with errno set, to EPIPE if the peer has closed. */
+bool parcel_send(int socket, const void *bytes, size_t size, const int *fds, size_t fd_count);
+bool parcel_receive(int socket, struct parcel *parcel);
+/* Closes its descriptors from index `first` on. */
+void parcel_close(const struct parcel *parcel, size_t first);
+
+/* ---- shm_share.c: regions that the peer maps ---- */
+
+bool shm_export(struct channel *channel, struct region *region, struct buffer *description);
+void shm_import(struct channel *channel, struct region *region, struct reader *description);
+void shm_forget(struct channel *channel, struct region *region);
+/* Takes in doorbells and descriptors. */
+void shm_socket_ready(struct watch *watch, uint32_t events);
+/* Sends the descriptors that the socket had no room for. */
+void shm_send_descriptors(struct shm *shm);
+void shm_drop_descriptors(struct shm *shm);
+
+/* ---- shm_read.c: direct moves ---- */
+
+void shm_read(struct shm *shm, struct move *read);
+void shm_cancel_read(struct shm *shm, struct move *read);
+/* Takes what it copies from *budget. Returns whether it did anything. */
+bool shm_progress_reads(struct shm *shm, uint64_t *budget);
