@@ -2,6 +2,10 @@
 #pragma once
 
 #include "layout/layout.h"
+#include "layout/strip.h"
+
+/* In all the plans of one verdict. */
+#define SHARE_LIMIT 131072
 
 enum side { SOURCE, TARGET };
 
@@ -23,7 +27,12 @@ struct grain {
     uint64_t side[2]; /* on each side, in stream order */
 };
 
-struct strip;
+/* One of the layers that a plan has in a pool. */
+struct plan_layer {
+    uint32_t number;                 /* in the whole model */
+    uint32_t strip_begin, strip_end; /* its band */
+    uint64_t before[STRIP_KINDS];    /* bytes of one row in the earlier layers */
+};
 
 struct plan_pool {
     struct strip *strips;
@@ -32,6 +41,10 @@ struct plan_pool {
     struct grain grain;
     uint32_t (*region_pairs)[2]; /* what it copies between: indexes in each side's layout */
     uint32_t region_pair_count;
+    uint32_t layer_count;
+    struct plan_layer *layers; /* rising, and then one more whose `before` has the totals */
+    /* By side: the largest power of two that divides the offset and size of every run. */
+    uint64_t alignment[2];
 };
 
 /* Points into neither layout. */
@@ -57,6 +70,9 @@ void plan_free(struct plan *plan);
 
 /* Whether two plans for one receiver's layout fill the same heads of the same segments. */
 bool plan_fills_same(const struct plan *a, const struct plan *b);
+
+/* How many of the pool's layers have a number below this one. */
+uint32_t plan_layers_below(const struct plan_pool *pool, uint32_t number);
 
 /* The bytes of one row in these layers; for an opaque page, its size over its rows, rounded up.
  * Takes at most logarithmic time in the layers. */

@@ -35,6 +35,7 @@ struct walk {
     const struct plan_pool *pool;
     struct extent extent;
     struct walk_side side[2];
+    struct cut cut;
     /* ...or, if `pool` is NULL, raw ranges. */
     const struct walk_range *ranges;
     size_t range_count;
@@ -53,3 +54,16 @@ enum { WALK_SOURCE = 1 << SOURCE, WALK_TARGET = 1 << TARGET, WALK_BOTH = 3 };
  * Only the given sides are filled, and neighbours that are contiguous on those are merged. */
 size_t walk_runs(const struct walk *walk, unsigned sides, uint64_t *position, uint64_t end,
                  struct run *runs, size_t capacity);
+
+/* `count` runs of `size` bytes, which follow each other in the stream and lie `stride` apart. */
+struct block {
+    struct region *region[2];
+    uint64_t offset[2];
+    uint64_t stride[2]; /* means nothing if `count` is 1 */
+    uint64_t size, count;
+};
+
+/* The same bytes as walk_runs() gives, in fewer entries and with no work for each run. A call
+ * begins with a seek, so ask for dozens at a time. */
+size_t walk_blocks(const struct walk *walk, unsigned sides, uint64_t *position, uint64_t end,
+                   struct block *blocks, size_t capacity);
