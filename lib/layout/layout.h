@@ -10,14 +10,39 @@
 #define ROW_LIMIT (UINT64_C(1) << 40)
 #define PAGE_LIMIT (UINT64_C(1) << 32)
 
-struct segment;
+/* No segment reaches past this offset, so the bytes of a whole layout stay below 2^63. */
+#define OFFSET_LIMIT (UINT64_C(1) << 48)
+
+/* Refuses a layout, or a pair of them. The format must be a literal. */
+#define reject(reason, ...) refuse(reason, KVF_ERR_LAYOUT, "layout rejected: " __VA_ARGS__)
+#define SEGMENT_FORMAT "layer %u part \"%s\""
+#define SEGMENT_NAME(segment) (segment)->layer, (segment)->part
+
+/* A checked kvf_segment. The stride of an axis of length 1 is 0. */
+struct segment {
+    uint32_t layer, first_head, heads, total_heads;
+    char part[NAME_SIZE];
+    char format[NAME_SIZE];
+    uint32_t flags;
+    uint32_t pool; /* index */
+    uint32_t rows_per_page, elements, element_size;
+    uint64_t region_id;
+    uint64_t offset, end; /* its first byte, and past its last */
+    uint64_t pages;
+    uint64_t page_stride, row_stride, head_stride, element_stride;
+
+    /* Once sealed. */
+    uint32_t region;      /* index */
+    uint32_t layer_index; /* among the layers of its pool */
+};
 
 /* The segments that follow one page numbering. They agree on rows per page. */
 struct pool {
     char name[NAME_SIZE];
     uint64_t pages; /* the fewest that any of them has */
     uint32_t rows_per_page;
-    bool opaque; /* any of them is */
+    bool opaque;     /* any of them is */
+    uint32_t layers; /* how many different ones they are in, once sealed */
 };
 
 struct layout_region {
@@ -29,11 +54,15 @@ struct kvf_layout {
     char model[LABEL_SIZE];
     char group[LABEL_SIZE];
     uint32_t rank, ranks;
-    struct segment *segments;
+    struct segment *segments; /* once sealed, in the order of layer, part and first head */
     struct pool *pools;
     struct layout_region *regions;
     uint32_t segment_count, pool_count, region_count;
 };
+
+/* kvf_layout_create() and kvf_layout_add(), for structs of our own size. */
+int layout_create(const kvf_layout_config *config, kvf_layout **layout, struct reason *reason);
+int layout_add(kvf_layout *layout, const kvf_segment *segment, struct reason *reason);
 
 /* Gives a sealed copy: checked as a whole, and never changed again. Everything below, and the
  * judge, takes only sealed layouts. Free it with kvf_layout_destroy(). */
@@ -42,6 +71,14 @@ int layout_seal(const kvf_layout *layout, kvf_layout **sealed, struct reason *re
 /* Refuses, naming a segment, if any lies outside the `size` bytes of regions[index]. */
 int layout_check_region(const kvf_layout *layout, uint32_t index, uint64_t size,
                         struct reason *reason);
+
+/* Sealing finds overlaps within each region. This finds those between regions that share memory,
+ * given the address of each of regions[]. */
+int layout_check_aliases(const kvf_layout *layout, const uint64_t *addresses,
+                         struct reason *reason);
+
+/* Orders segments by layer and part alone. */
+int segment_compare(const struct segment *a, const struct segment *b);
 
 /* NULL if the rank holds none of it. */
 const struct pool *layout_find_pool(const kvf_layout *layout, const char *name);

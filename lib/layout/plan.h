@@ -71,6 +71,9 @@ void plan_free(struct plan *plan);
 /* Whether two plans for one receiver's layout fill the same heads of the same segments. */
 bool plan_fills_same(const struct plan *a, const struct plan *b);
 
+/* The contiguous bytes on one side of a full tile. */
+uint64_t plan_strip_run(const struct strip *strip, enum side side);
+
 /* How many of the pool's layers have a number below this one. */
 uint32_t plan_layers_below(const struct plan_pool *pool, uint32_t number);
 

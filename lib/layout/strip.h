@@ -39,8 +39,8 @@ struct strip {
 
     uint32_t region[2]; /* index in that side's layout */
     uint32_t layer_begin, layer_end;
-    uint8_t axis_count;
-    uint8_t row_axis, layer_axis; /* the two whose counts a walk cuts; both are always there */
+    uint8_t axis_count;           /* the rest have a count of 1 */
+    uint8_t row_axis, layer_axis; /* the two whose counts a walk cuts; may be among the rest */
     uint8_t kind;
 };
 

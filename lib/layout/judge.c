@@ -1,0 +1,307 @@
+/* Decides which sender fills each head of each of a receiver's segments. */
+#include "layout/plan.h"
+
+#include "base/bytes.h"
+#include "layout/match.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SENDER_NAME_SIZE 128
+
+struct sender {
+    const kvf_layout *layout;
+    const char *address;  /* or NULL */
+    uint32_t index;       /* as given */
+    uint32_t next;        /* its first segment that the sweep has not passed */
+    struct buffer shares; /* of struct share */
+};
+
+/* A sender's segments of the layer and part in hand, less the heads that have been passed. */
+struct holder {
+    struct sender *sender;
+    const struct segment *segment, *end;
+    uint32_t first_head, head_end; /* of `segment`, kept here for a tight scan */
+};
+
+struct trial {
+    const kvf_layout *receiver;
+    struct sender *senders; /* by rank */
+    struct holder *holders; /* in the order of rank */
+    uint32_t count, holder_count, share_count;
+    bool pool_is_sent[KVF_MAX_POOLS];
+    struct reason *reason;
+};
+
+static const char *name_of(const struct sender *sender, char name[SENDER_NAME_SIZE])
+{
+    if (sender->address)
+        (void)snprintf(name, SENDER_NAME_SIZE, "rank %u (%s)", sender->layout->rank,
+                       sender->address);
+    else
+        (void)snprintf(name, SENDER_NAME_SIZE, "rank %u", sender->layout->rank);
+    return name;
+}
+
+/* ---- The group ---- */
+
+static int seat_sender(struct trial *trial, struct sender sender)
+{
+    char name[SENDER_NAME_SIZE], other[SENDER_NAME_SIZE];
+    const kvf_layout *layout = sender.layout;
+    if (strcmp(layout->model, trial->receiver->model) != 0)
+        return reject(trial->reason, "model is \"%.160s\" here, \"%.160s\" on %s",
+                      trial->receiver->model, layout->model, name_of(&sender, name));
+    if (layout->ranks != trial->count)
+        return reject(trial->reason,
+                      "ranks is %u on %s, but the number of senders given is %u: connect to every "
+                      "rank of one group",
+                      layout->ranks, name_of(&sender, name), trial->count);
+    struct sender *seat = &trial->senders[layout->rank];
+    if (seat->layout)
+        return reject(trial->reason, "two senders have the same rank: %s and %s",
+                      name_of(seat, other), name_of(&sender, name));
+    *seat = sender;
+    return 0;
+}
+
+static int check_group_names(struct trial *trial)
+{
+    char first[SENDER_NAME_SIZE], name[SENDER_NAME_SIZE];
+    const struct sender *senders = trial->senders;
+    for (uint32_t rank = 1; rank < trial->count; rank++)
+        if (strcmp(senders[0].layout->group, senders[rank].layout->group) != 0)
+            return reject(trial->reason, "group is \"%.128s\" on %s, \"%.128s\" on %s",
+                          senders[0].layout->group, name_of(&senders[0], first),
+                          senders[rank].layout->group, name_of(&senders[rank], name));
+    return 0;
+}
+
+static void find_sent_pools(struct trial *trial)
+{
+    for (uint32_t pool = 0; pool < trial->receiver->pool_count; pool++)
+        for (uint32_t rank = 0; rank < trial->count && !trial->pool_is_sent[pool]; rank++)
+            trial->pool_is_sent[pool] = layout_find_pool(trial->senders[rank].layout,
+                                                         trial->receiver->pools[pool].name) != NULL;
+}
+
+/* ---- Covering one segment ---- */
+
+static int refuse_mismatch(struct trial *trial, const struct segment *target,
+                           const struct sender *sender, const struct mismatch *mismatch,
+                           const char *hint)
+{
+    char name[SENDER_NAME_SIZE];
+    return reject(trial->reason, SEGMENT_FORMAT ": %s is %s here, %s on %s%s", SEGMENT_NAME(target),
+                  mismatch->field, mismatch->value[0], mismatch->value[1], name_of(sender, name),
+                  hint);
+}
+
+static void hold(struct holder *holder, const struct segment *segment)
+{
+    bool any = segment < holder->end;
+    holder->segment = segment;
+    holder->first_head = any ? segment->first_head : UINT32_MAX;
+    holder->head_end = any ? segment->first_head + segment->heads : UINT32_MAX;
+}
+
+/* All layouts are in the same order, so one sweep finds the holders of every layer and part. */
+static int find_holders(struct trial *trial, const struct segment *target)
+{
+    trial->holder_count = 0;
+    for (struct sender *sender = trial->senders; sender < trial->senders + trial->count; sender++) {
+        const kvf_layout *layout = sender->layout;
+        uint32_t matches = 0;
+        for (; sender->next < layout->segment_count; sender->next++) {
+            int order = segment_compare(&layout->segments[sender->next], target);
+            if (order > 0)
+                break;
+            matches += order == 0;
+        }
+        if (!matches)
+            continue;
+        struct holder *holder = &trial->holders[trial->holder_count++];
+        *holder = (struct holder){.sender = sender, .end = layout->segments + sender->next};
+        hold(holder, holder->end - matches);
+        struct mismatch mismatch;
+        if (parts_differ(trial->receiver, target, layout, holder->segment, &mismatch))
+            return refuse_mismatch(trial, target, sender, &mismatch, "");
+    }
+    return 0;
+}
+
+/* Which of `replicas` equal holders serves this segment; `source` is the first one's. The receiving
+ * ranks that want the same heads take turns. If they are too few to use every replica, each of
+ * them spreads over several, in blocks of layers so that neighbouring layers still fuse. */
+static uint32_t choose_replica(const kvf_layout *receiver, const struct segment *target,
+                               const kvf_layout *sender, const struct segment *source,
+                               uint32_t replicas)
+{
+    uint64_t takers = max_u64(1, (uint64_t)receiver->ranks * target->heads / target->total_heads);
+    uint64_t spread = replicas / gcd_u64(replicas, takers);
+    uint32_t here = receiver->pools[target->pool].layers;
+    uint32_t there = sender->pools[source->pool].layers;
+    uint64_t block =
+        here <= there ? target->layer_index * spread / here : source->layer_index * spread / there;
+    return (uint32_t)((receiver->rank * spread + block) % replicas);
+}
+
+/* Where the heads that a holder can give from `head` on end; `head` itself if it has none. */
+static uint32_t reach_of(const struct holder *holder, uint32_t head, uint32_t end)
+{
+    return holder->first_head <= head ? (uint32_t)min_u64(holder->head_end, end) : head;
+}
+
+/* Of the holders that can give the most heads from `head` on, the one whose turn it is. */
+static const struct holder *choose_holder(struct trial *trial, const struct segment *target,
+                                          uint32_t head)
+{
+    uint32_t end = target->first_head + target->heads, best = head, replicas = 0;
+    const struct holder *chosen = NULL;
+    for (uint32_t i = 0; i < trial->holder_count; i++) {
+        struct holder *holder = &trial->holders[i];
+        while (holder->head_end <= head)
+            hold(holder, holder->segment + 1);
+        uint32_t reach = reach_of(holder, head, end);
+        if (reach > best) {
+            best = reach;
+            chosen = holder;
+            replicas = 0;
+        }
+        replicas += reach == best;
+    }
+    if (!chosen)
+        return NULL;
+    uint32_t turn =
+        choose_replica(trial->receiver, target, chosen->sender->layout, chosen->segment, replicas);
+    while (turn)
+        turn -= reach_of(++chosen, head, end) == best;
+    return chosen;
+}
+
+/* Whether the receiver can do without a segment whose first head nobody holds. */
+static bool may_go_uncovered(const struct trial *trial, const struct segment *target)
+{
+    for (uint32_t i = 0; i < trial->holder_count; i++)
+        if (trial->holders[i].first_head < target->first_head + target->heads)
+            return false;
+    return target->flags & KVF_SEGMENT_OPTIONAL || !trial->pool_is_sent[target->pool];
+}
+
+static int refuse_uncovered(struct trial *trial, const struct segment *target, uint32_t head)
+{
+    uint32_t end = target->first_head + target->heads, gap_end = end;
+    for (uint32_t i = 0; i < trial->holder_count; i++)
+        gap_end = (uint32_t)min_u64(gap_end, trial->holders[i].first_head);
+    if (!trial->holder_count)
+        return reject(trial->reason,
+                      SEGMENT_FORMAT " is not covered: heads %u to %u are wanted here, and no "
+                                     "sender holds any; mark it optional if it need not come",
+                      SEGMENT_NAME(target), head, end - 1);
+    return reject(trial->reason,
+                  SEGMENT_FORMAT " is not covered: heads %u to %u are wanted here, and no sender "
+                                 "holds heads %u to %u",
+                  SEGMENT_NAME(target), target->first_head, end - 1, head, gap_end - 1);
+}
+
+static int cover(struct trial *trial, const struct segment *target)
+{
+    uint32_t end = target->first_head + target->heads;
+    for (uint32_t head = target->first_head; head < end;) {
+        const struct holder *holder = choose_holder(trial, target, head);
+        struct mismatch mismatch;
+        if (!holder && head == target->first_head && may_go_uncovered(trial, target))
+            return 0;
+        if (!holder)
+            return refuse_uncovered(trial, target, head);
+        if (pages_differ(target, holder->segment, &mismatch))
+            return refuse_mismatch(trial, target, holder->sender, &mismatch,
+                                   ", and opaque pages only move whole");
+        if (++trial->share_count > SHARE_LIMIT)
+            return reject(trial->reason,
+                          "the senders cut this rank's segments into more than %d "
+                          "pieces, which is the limit",
+                          SHARE_LIMIT);
+        struct share share = {
+            .segment[SOURCE] = (uint32_t)(holder->segment - holder->sender->layout->segments),
+            .segment[TARGET] = (uint32_t)(target - trial->receiver->segments),
+            .first_head = head,
+            .heads = reach_of(holder, head, end) - head,
+        };
+        put_bytes(&holder->sender->shares, &share, sizeof share);
+        head += share.heads;
+    }
+    return 0;
+}
+
+/* ---- The verdict ---- */
+
+static int cover_all(struct trial *trial)
+{
+    const kvf_layout *receiver = trial->receiver;
+    const struct segment *needed = NULL;
+    find_sent_pools(trial);
+    for (uint32_t i = 0; i < receiver->segment_count; i++) {
+        const struct segment *target = &receiver->segments[i];
+        bool new_part = !i || segment_compare(target - 1, target);
+        if ((new_part && find_holders(trial, target)) || cover(trial, target))
+            return trial->reason->code;
+        if (!needed && !(target->flags & KVF_SEGMENT_OPTIONAL))
+            needed = target;
+    }
+    if (needed && !trial->share_count)
+        return reject(trial->reason,
+                      SEGMENT_FORMAT " is not covered, nor is anything else here: no sender has "
+                                     "pool \"%s\"",
+                      SEGMENT_NAME(needed), receiver->pools[needed->pool].name);
+    return 0;
+}
+
+static int build_plans(struct trial *trial, struct plan **plans)
+{
+    for (uint32_t rank = 0; rank < trial->count; rank++) {
+        const struct sender *sender = &trial->senders[rank];
+        const struct buffer *shares = &sender->shares;
+        int result = shares->failed
+                         ? refuse_memory(trial->reason)
+                         : plan_build(sender->layout, trial->receiver, (const void *)shares->data,
+                                      (uint32_t)(shares->size / sizeof(struct share)),
+                                      &plans[sender->index], trial->reason);
+        if (result)
+            return result;
+    }
+    return 0;
+}
+
+int judge(const kvf_layout *const *senders, const char *const *addresses, uint32_t count,
+          const kvf_layout *receiver, struct plan **plans, struct reason *reason)
+{
+    if (!count)
+        return reject(reason, "there are no senders");
+    struct trial trial = {
+        .receiver = receiver,
+        .senders = calloc(count, sizeof(struct sender)),
+        .holders = calloc(count, sizeof(struct holder)),
+        .count = count,
+        .reason = reason,
+    };
+    int result = trial.senders && trial.holders ? 0 : refuse_memory(reason);
+    for (uint32_t i = 0; i < count; i++)
+        plans[i] = NULL;
+    for (uint32_t i = 0; i < count && !result; i++)
+        result = seat_sender(&trial, (struct sender){.layout = senders[i],
+                                                     .address = addresses ? addresses[i] : NULL,
+                                                     .index = i});
+    if (!result && (check_group_names(&trial) || cover_all(&trial) || build_plans(&trial, plans)))
+        result = reason->code;
+    for (uint32_t i = 0; i < count && result; i++) {
+        plan_free(plans[i]);
+        plans[i] = NULL;
+    }
+    for (uint32_t i = 0; i < count && trial.senders; i++)
+        buffer_free(&trial.senders[i].shares);
+    free(trial.senders);
+    free(trial.holders);
+    return result;
+}

@@ -1,0 +1,359 @@
+/* Builds a layout, segment by segment, and seals it. */
+#include "layout/layout.h"
+
+#include "base/text.h"
+#include "layout/match.h"
+#include "layout/overlap.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define SEGMENT_FLAGS (KVF_SEGMENT_OPTIONAL | KVF_SEGMENT_OPAQUE)
+
+static int copy_name(char *to, size_t capacity, const char *text, const char *field,
+                     struct reason *reason)
+{
+    if (strnlen(text, capacity) == capacity)
+        return refuse(reason, KVF_ERR_LIMIT,
+                      "layout rejected: %s \"%.32s...\" is longer than the limit of %zu bytes",
+                      field, text, capacity - 1);
+    text_copy(to, capacity, text);
+    return 0;
+}
+
+int layout_create(const kvf_layout_config *config, kvf_layout **layout, struct reason *reason)
+{
+    kvf_layout made = {.rank = config->rank, .ranks = config->ranks ? config->ranks : 1};
+    if (made.ranks > KVF_MAX_RANKS)
+        return refuse(reason, KVF_ERR_LIMIT, "layout rejected: ranks is %u, over the limit of %d",
+                      made.ranks, KVF_MAX_RANKS);
+    if (made.rank >= made.ranks)
+        return reject(reason, "rank is %u, but ranks is %u: ranks count from 0", made.rank,
+                      made.ranks);
+    if (config->context_ranks > 1)
+        return reject(reason,
+                      "context_ranks is %u, and only 1 is supported: context-parallel ranks hold "
+                      "different rows, so gather the rows on one rank first",
+                      config->context_ranks);
+    if (copy_name(made.model, LABEL_SIZE, config->model ? config->model : "", "model", reason) ||
+        copy_name(made.group, LABEL_SIZE, config->group ? config->group : "", "group", reason))
+        return reason->code;
+    *layout = malloc(sizeof made);
+    if (!*layout)
+        return refuse_memory(reason);
+    **layout = made;
+    return 0;
+}
+
+void kvf_layout_destroy(kvf_layout *layout)
+{
+    if (!layout)
+        return;
+    free(layout->segments);
+    free(layout->pools);
+    free(layout->regions);
+    free(layout);
+}
+
+const struct pool *layout_find_pool(const kvf_layout *layout, const char *name)
+{
+    for (uint32_t i = 0; i < layout->pool_count; i++)
+        if (strcmp(layout->pools[i].name, name) == 0)
+            return &layout->pools[i];
+    return NULL;
+}
+
+/* ---- Adding ---- */
+
+static int check_counts(const kvf_segment *given, struct reason *reason)
+{
+    const struct {
+        const char *name;
+        uint64_t value;
+    } counts[] = {
+        {"pages", given->pages},       {"rows_per_page", given->rows_per_page},
+        {"heads", given->heads},       {"total_heads", given->total_heads},
+        {"elements", given->elements}, {"element_size", given->element_size},
+    };
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        if (!counts[i].value)
+            return reject(reason, SEGMENT_FORMAT ": %s is 0, and must be at least 1",
+                          SEGMENT_NAME(given), counts[i].name);
+    if (!fits_in(given->first_head, given->heads, given->total_heads))
+        return reject(reason, SEGMENT_FORMAT ": first_head %u and heads %u go past total_heads %u",
+                      SEGMENT_NAME(given), given->first_head, given->heads, given->total_heads);
+    if (given->pages > PAGE_LIMIT)
+        return refuse(reason, KVF_ERR_LIMIT,
+                      "layout rejected: " SEGMENT_FORMAT ": pages is %" PRIu64
+                      ", over the limit of %" PRIu64,
+                      SEGMENT_NAME(given), given->pages, PAGE_LIMIT);
+    /* A range of layers ends past its last, and must be able to. */
+    if (given->layer == UINT32_MAX)
+        return reject(reason, SEGMENT_FORMAT ": layer must be below %u; is it negative?",
+                      SEGMENT_NAME(given), UINT32_MAX);
+    return 0;
+}
+
+static bool extend(uint64_t *end, uint64_t count, uint64_t stride)
+{
+    uint64_t span;
+    return checked_multiply(count - 1, stride, &span) && checked_add(*end, span, end);
+}
+
+static int read_segment(const kvf_segment *given, struct segment *segment, struct reason *reason)
+{
+    uint64_t element_stride = given->element_stride ? given->element_stride : given->element_size;
+    *segment = (struct segment){
+        .layer = given->layer,
+        .first_head = given->first_head,
+        .heads = given->heads,
+        .total_heads = given->total_heads,
+        .flags = given->flags,
+        .rows_per_page = given->rows_per_page,
+        .elements = given->elements,
+        .element_size = given->element_size,
+        .region_id = given->region,
+        .offset = given->offset,
+        .pages = given->pages,
+        .page_stride = given->pages > 1 ? given->page_stride : 0,
+        .row_stride = given->rows_per_page > 1 ? given->row_stride : 0,
+        .head_stride = given->heads > 1 ? given->head_stride : 0,
+        .element_stride = given->elements > 1 ? element_stride : 0,
+    };
+    if (!given->part || !*given->part)
+        return reject(reason, "layer %u: part has no name: give one, such as \"k\"", given->layer);
+    if (copy_name(segment->part, NAME_SIZE, given->part, "part", reason))
+        return reason->code;
+    if (!given->format || !*given->format)
+        return reject(reason, SEGMENT_FORMAT ": format has no name: give one, such as \"bfloat16\"",
+                      SEGMENT_NAME(given));
+    if (given->flags & ~(uint32_t)SEGMENT_FLAGS || given->reserved)
+        return refuse(reason, KVF_ERR_INVALID,
+                      SEGMENT_FORMAT ": flags is %#x and reserved is %u: only KVF_SEGMENT_* flags "
+                                     "and 0 are known",
+                      SEGMENT_NAME(given), given->flags, given->reserved);
+    if (copy_name(segment->format, NAME_SIZE, given->format, "format", reason) ||
+        check_counts(given, reason))
+        return reason->code;
+    if (!checked_add(segment->offset, segment->element_size, &segment->end) ||
+        !extend(&segment->end, segment->pages, segment->page_stride) ||
+        !extend(&segment->end, segment->rows_per_page, segment->row_stride) ||
+        !extend(&segment->end, segment->heads, segment->head_stride) ||
+        !extend(&segment->end, segment->elements, segment->element_stride) ||
+        segment->end > OFFSET_LIMIT)
+        return reject(reason,
+                      SEGMENT_FORMAT ": its offset and strides reach past 256 TiB, outside any "
+                                     "region; none of them may be negative",
+                      SEGMENT_NAME(segment));
+    return 0;
+}
+
+/* Room for one more, in an array that doubles whenever its count is a power of two. */
+static void *grow(void *array, uint32_t count, size_t item_size)
+{
+    return count & (count - 1) ? array : realloc(array, max_u64(1, 2 * (size_t)count) * item_size);
+}
+
+/* Appends a checked segment, or changes nothing. */
+static int append(kvf_layout *layout, const struct segment *segment, const char *pool_name,
+                  struct reason *reason)
+{
+    const struct pool *known = layout_find_pool(layout, pool_name);
+    uint32_t index = known ? (uint32_t)(known - layout->pools) : layout->pool_count;
+    if (known && known->rows_per_page != segment->rows_per_page)
+        return reject(reason,
+                      SEGMENT_FORMAT ": rows_per_page is %u, but %u in the rest of pool \"%s\": "
+                                     "give it a pool of its own",
+                      SEGMENT_NAME(segment), segment->rows_per_page, known->rows_per_page,
+                      pool_name);
+    if (index == KVF_MAX_POOLS)
+        return refuse(reason, KVF_ERR_LIMIT, "layout rejected: more pools than the limit of %d",
+                      KVF_MAX_POOLS);
+    if (layout->segment_count == KVF_MAX_SEGMENTS)
+        return refuse(reason, KVF_ERR_LIMIT, "layout rejected: more segments than the limit of %d",
+                      KVF_MAX_SEGMENTS);
+
+    struct segment *segments = grow(layout->segments, layout->segment_count, sizeof *segments);
+    if (!segments)
+        return refuse_memory(reason);
+    layout->segments = segments;
+    if (!known) {
+        struct pool *pools = grow(layout->pools, layout->pool_count, sizeof *pools);
+        if (!pools)
+            return refuse_memory(reason);
+        layout->pools = pools;
+        pools[index] = (struct pool){.pages = PAGE_LIMIT, .rows_per_page = segment->rows_per_page};
+        text_copy(pools[index].name, NAME_SIZE, pool_name);
+        layout->pool_count++;
+    }
+    struct pool *pool = &layout->pools[index];
+    pool->pages = min_u64(pool->pages, segment->pages);
+    pool->opaque |= (segment->flags & KVF_SEGMENT_OPAQUE) != 0;
+    segments[layout->segment_count] = *segment;
+    segments[layout->segment_count++].pool = index;
+    return 0;
+}
+
+int layout_add(kvf_layout *layout, const kvf_segment *segment, struct reason *reason)
+{
+    struct segment checked;
+    char pool[NAME_SIZE];
+    if (read_segment(segment, &checked, reason) ||
+        copy_name(pool, NAME_SIZE, segment->pool ? segment->pool : "kv", "pool", reason))
+        return reason->code;
+    if (!*pool)
+        return reject(reason, SEGMENT_FORMAT ": pool has no name: give one, such as \"kv\"",
+                      SEGMENT_NAME(segment));
+    return append(layout, &checked, pool, reason);
+}
+
+int kvf_layout_create(const kvf_layout_config *config, kvf_layout **layout)
+{
+    struct reason reason;
+    kvf_layout_config ours;
+    if (!layout)
+        return publish(refuse(&reason, KVF_ERR_INVALID, "the layout to fill is NULL"), &reason);
+    int result = struct_read(&ours, sizeof ours, config, "kvf_layout_config", &reason);
+    return publish(result ? result : layout_create(&ours, layout, &reason), &reason);
+}
+
+int kvf_layout_add(kvf_layout *layout, const kvf_segment *segment)
+{
+    struct reason reason;
+    kvf_segment ours;
+    if (!layout || !segment)
+        return publish(refuse(&reason, KVF_ERR_INVALID, "the layout or segment is NULL"), &reason);
+    int result = struct_read(&ours, sizeof ours, segment, "kvf_segment", &reason);
+    return publish(result ? result : layout_add(layout, &ours, &reason), &reason);
+}
+
+/* ---- Sealing. The result does not depend on the order of adding, so a peer that seals our
+ * segments again numbers the segments, pools and regions as we do. ---- */
+
+int segment_compare(const struct segment *a, const struct segment *b)
+{
+    return a->layer != b->layer ? compare_u64(a->layer, b->layer) : strcmp(a->part, b->part);
+}
+
+static int compare_segments(const void *left, const void *right)
+{
+    const struct segment *a = *(const struct segment *const *)left;
+    const struct segment *b = *(const struct segment *const *)right;
+    int order = segment_compare(a, b);
+    return order ? order : compare_u64(a->first_head, b->first_head);
+}
+
+static int copy_in_order(const kvf_layout *layout, kvf_layout *sealed, struct reason *reason)
+{
+    const struct segment **order = calloc(layout->segment_count, sizeof(struct segment *));
+    if (!order)
+        return refuse_memory(reason);
+    for (uint32_t i = 0; i < layout->segment_count; i++)
+        order[i] = &layout->segments[i];
+    qsort(order, layout->segment_count, sizeof(struct segment *), compare_segments);
+    int result = 0;
+    for (uint32_t i = 0; i < layout->segment_count && !result; i++)
+        result = append(sealed, order[i], layout->pools[order[i]->pool].name, reason);
+    free(order);
+    return result;
+}
+
+/* A part may come in several segments, if they hold different heads of the same thing. */
+static int check_repeats(const kvf_layout *layout, struct reason *reason)
+{
+    for (uint32_t i = 1; i < layout->segment_count; i++) {
+        const struct segment *a = &layout->segments[i - 1], *b = a + 1;
+        struct mismatch mismatch;
+        if (segment_compare(a, b))
+            continue;
+        if (b->first_head < a->first_head + a->heads)
+            return reject(reason, SEGMENT_FORMAT ": head %u is added twice", SEGMENT_NAME(b),
+                          b->first_head);
+        if (parts_differ(layout, a, layout, b, &mismatch))
+            return reject(reason, SEGMENT_FORMAT ": %s is %s for head %u, %s for head %u",
+                          SEGMENT_NAME(a), mismatch.field, mismatch.value[0], a->first_head,
+                          mismatch.value[1], b->first_head);
+    }
+    return 0;
+}
+
+static void count_layers(kvf_layout *layout)
+{
+    uint32_t latest[KVF_MAX_POOLS] = {0};
+    for (uint32_t i = 0; i < layout->segment_count; i++) {
+        struct segment *segment = &layout->segments[i];
+        struct pool *pool = &layout->pools[segment->pool];
+        pool->layers += !pool->layers || latest[segment->pool] != segment->layer;
+        latest[segment->pool] = segment->layer;
+        segment->layer_index = pool->layers - 1;
+    }
+}
+
+static int compare_regions(const void *a, const void *b)
+{
+    return compare_u64(((const struct layout_region *)a)->id,
+                       ((const struct layout_region *)b)->id);
+}
+
+static int list_regions(kvf_layout *layout, struct reason *reason)
+{
+    struct layout_region *regions = calloc(layout->segment_count, sizeof *regions);
+    if (!regions)
+        return refuse_memory(reason);
+    layout->regions = regions;
+    for (uint32_t i = 0; i < layout->segment_count; i++)
+        regions[i].id = layout->segments[i].region_id;
+    qsort(regions, layout->segment_count, sizeof *regions, compare_regions);
+    for (uint32_t i = 0; i < layout->segment_count; i++)
+        if (!i || regions[i].id != regions[layout->region_count - 1].id)
+            regions[layout->region_count++] = regions[i];
+    for (uint32_t i = 0; i < layout->segment_count; i++) {
+        struct segment *segment = &layout->segments[i];
+        struct layout_region key = {.id = segment->region_id};
+        struct layout_region *region =
+            bsearch(&key, regions, layout->region_count, sizeof key, compare_regions);
+        region->need = max_u64(region->need, segment->end);
+        segment->region = (uint32_t)(region - regions);
+    }
+    return 0;
+}
+
+int layout_seal(const kvf_layout *layout, kvf_layout **sealed, struct reason *reason)
+{
+    kvf_layout *copy;
+    kvf_layout_config config = {.rank = layout->rank,
+                                .ranks = layout->ranks,
+                                .model = layout->model,
+                                .group = layout->group};
+    int result = layout_create(&config, &copy, reason);
+    if (result)
+        return result;
+    if (layout->segment_count &&
+        (copy_in_order(layout, copy, reason) || check_repeats(copy, reason) ||
+         list_regions(copy, reason) || overlap_check(copy, NULL, reason))) {
+        kvf_layout_destroy(copy);
+        return reason->code;
+    }
+    count_layers(copy);
+    *sealed = copy;
+    return 0;
+}
+
+int layout_check_region(const kvf_layout *layout, uint32_t index, uint64_t size,
+                        struct reason *reason)
+{
+    if (layout->regions[index].need <= size)
+        return 0;
+    const struct segment *segment = layout->segments;
+    while (segment->region != index || segment->end <= size)
+        segment++;
+    return reject(reason,
+                  SEGMENT_FORMAT " lies outside its region: it ends at byte %" PRIu64
+                                 ", and the region has %" PRIu64,
+                  SEGMENT_NAME(segment), segment->end, size);
+}
+
+int layout_check_aliases(const kvf_layout *layout, const uint64_t *addresses, struct reason *reason)
+{
+    return layout->region_count > 1 ? overlap_check(layout, addresses, reason) : 0;
+}

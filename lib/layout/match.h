@@ -1,0 +1,33 @@
+/* What two segments of one layer and part must agree on. */
+#pragma once
+
+#include "layout/layout.h"
+
+struct mismatch {
+    const char *field;
+    char value[2][NAME_SIZE + 2];
+};
+
+/* Whether they describe different things, whichever heads they hold. */
+bool parts_differ(const kvf_layout *layout_a, const struct segment *a, const kvf_layout *layout_b,
+                  const struct segment *b, struct mismatch *mismatch);
+
+/* Whether they are opaque, and a page of one is not a page of the other. */
+bool pages_differ(const struct segment *a, const struct segment *b, struct mismatch *mismatch);
+
+/* For qsort(). */
+static inline int compare_u64(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+/* gcd(0, b) is b. */
+static inline uint64_t gcd_u64(uint64_t a, uint64_t b)
+{
+    while (a) {
+        uint64_t rest = b % a;
+        b = a;
+        a = rest;
+    }
+    return b;
+}

@@ -1,0 +1,244 @@
+/* Builds a plan from its shares, and answers questions about it. */
+#include "layout/plan.h"
+
+#include "layout/fuse.h"
+#include "layout/match.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static int compare_shares(const void *left, const void *right)
+{
+    const struct share *a = left, *b = right;
+    return a->segment[TARGET] != b->segment[TARGET]
+               ? compare_u64(a->segment[TARGET], b->segment[TARGET])
+               : compare_u64(a->first_head, b->first_head);
+}
+
+static int check_share(const kvf_layout *const layouts[2], const struct share *share,
+                       struct reason *reason)
+{
+    const struct segment *segments[2];
+    struct mismatch mismatch;
+    for (int side = 0; side < 2; side++) {
+        const char *owner = side == SOURCE ? "sender" : "receiver";
+        if (share->segment[side] >= layouts[side]->segment_count)
+            return reject(reason, "the plan names segment %u, and the %s has %u",
+                          share->segment[side], owner, layouts[side]->segment_count);
+        const struct segment *segment = &layouts[side]->segments[share->segment[side]];
+        if (!share->heads || share->first_head < segment->first_head ||
+            !fits_in(share->first_head - segment->first_head, share->heads, segment->heads))
+            return reject(reason,
+                          SEGMENT_FORMAT ": the plan names %u heads from %u, and the %s has %u "
+                                         "from %u",
+                          SEGMENT_NAME(segment), share->heads, share->first_head, owner,
+                          segment->heads, segment->first_head);
+        segments[side] = segment;
+    }
+    const struct segment *source = segments[SOURCE], *target = segments[TARGET];
+    if (segment_compare(source, target))
+        return reject(reason, "the plan fills " SEGMENT_FORMAT " from " SEGMENT_FORMAT,
+                      SEGMENT_NAME(target), SEGMENT_NAME(source));
+    if (parts_differ(layouts[SOURCE], source, layouts[TARGET], target, &mismatch) ||
+        pages_differ(source, target, &mismatch))
+        return reject(reason, SEGMENT_FORMAT ": %s is %s at the sender, %s at the receiver",
+                      SEGMENT_NAME(target), mismatch.field, mismatch.value[0], mismatch.value[1]);
+    if (target->flags & KVF_SEGMENT_OPAQUE && share->heads != target->heads)
+        return reject(reason, SEGMENT_FORMAT ": the plan takes %u of an opaque page's %u heads",
+                      SEGMENT_NAME(target), share->heads, target->heads);
+    return 0;
+}
+
+static int check_shares(const kvf_layout *const layouts[2], const struct plan *plan,
+                        struct reason *reason)
+{
+    for (uint32_t i = 0; i < plan->share_count; i++) {
+        const struct share *share = &plan->shares[i];
+        if (check_share(layouts, share, reason))
+            return reason->code;
+        if (i && share[-1].segment[TARGET] == share->segment[TARGET] &&
+            share[-1].first_head + share[-1].heads > share->first_head)
+            return reject(reason, SEGMENT_FORMAT ": the plan fills head %u twice",
+                          SEGMENT_NAME(&layouts[TARGET]->segments[share->segment[TARGET]]),
+                          share->first_head);
+    }
+    return 0;
+}
+
+uint64_t plan_strip_run(const struct strip *strip, enum side side)
+{
+    uint64_t run = strip->unit;
+    for (int i = 0; i < strip->axis_count && strip->axes[i].stride[side] == run; i++)
+        run *= strip->axes[i].count;
+    return run;
+}
+
+/* The grain is the bytes of a full tile of every strip over their runs. */
+static void measure(struct plan_pool *pool)
+{
+    uint64_t bytes = 0, runs = 0, side_runs[2] = {0}, bits[2] = {0};
+    for (const struct strip *strip = pool->strips; strip < pool->strips + pool->strip_count;
+         strip++) {
+        uint64_t tile = strip->unit, run[2];
+        for (int i = 0; i < STRIP_AXES; i++)
+            tile *= strip->axes[i].count;
+        for (int side = 0; side < 2; side++) {
+            run[side] = plan_strip_run(strip, side);
+            side_runs[side] += tile / run[side];
+            bits[side] |= strip->unit | strip->offset[side] | strip->page_stride[side];
+            for (int i = 0; i < STRIP_AXES; i++)
+                bits[side] |= strip->axes[i].stride[side];
+        }
+        bytes += tile;
+        runs += tile / min_u64(run[SOURCE], run[TARGET]);
+    }
+    pool->grain.run = bytes / max_u64(runs, 1);
+    for (int side = 0; side < 2; side++) {
+        pool->grain.side[side] = bytes / max_u64(side_runs[side], 1);
+        pool->alignment[side] = bits[side] & -bits[side];
+    }
+}
+
+static int compare_pairs(const void *left, const void *right)
+{
+    const uint32_t *a = left, *b = right;
+    return a[0] != b[0] ? compare_u64(a[0], b[0]) : compare_u64(a[1], b[1]);
+}
+
+static bool list_region_pairs(struct plan_pool *pool)
+{
+    uint32_t(*pairs)[2] = calloc(pool->strip_count, sizeof *pairs);
+    if (!pairs)
+        return false;
+    pool->region_pairs = pairs;
+    for (uint32_t i = 0; i < pool->strip_count; i++)
+        memcpy(pairs[i], pool->strips[i].region, sizeof *pairs);
+    qsort(pairs, pool->strip_count, sizeof *pairs, compare_pairs);
+    for (uint32_t i = 0; i < pool->strip_count; i++)
+        if (!i || compare_pairs(pairs[i], pairs[pool->region_pair_count - 1]))
+            memmove(pairs[pool->region_pair_count++], pairs[i], sizeof *pairs);
+    return true;
+}
+
+/* `chosen` is room for all the shares. */
+static bool build_pool(struct plan *plan, uint32_t index, const kvf_layout *const layouts[2],
+                       struct share *chosen)
+{
+    struct plan_pool *pool = &plan->pools[index];
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < plan->share_count; i++)
+        if (layouts[TARGET]->segments[plan->shares[i].segment[TARGET]].pool == index)
+            chosen[count++] = plan->shares[i];
+    pool->rows_per_page[TARGET] = layouts[TARGET]->pools[index].rows_per_page;
+    pool->rows_per_page[SOURCE] =
+        count ? layouts[SOURCE]->segments[chosen->segment[SOURCE]].rows_per_page
+              : pool->rows_per_page[TARGET];
+    if (!count)
+        return true;
+    if (!fuse_pool(pool, layouts, chosen, count))
+        return false;
+    measure(pool);
+    return list_region_pairs(pool);
+}
+
+static int fill_plan(struct plan *plan, const kvf_layout *const layouts[2],
+                     const struct share *shares, uint32_t count, struct reason *reason)
+{
+    /* One spare entry each, because an empty allocation may be NULL. */
+    plan->shares = calloc(count + 1, sizeof *shares);
+    plan->pools = calloc(layouts[TARGET]->pool_count + 1, sizeof *plan->pools);
+    if (!plan->shares || !plan->pools)
+        return refuse_memory(reason);
+    plan->share_count = count;
+    plan->pool_count = layouts[TARGET]->pool_count;
+    if (count)
+        memcpy(plan->shares, shares, count * sizeof *shares);
+    qsort(plan->shares, count, sizeof *shares, compare_shares);
+    if (check_shares(layouts, plan, reason))
+        return reason->code;
+
+    struct share *chosen = calloc(count + 1, sizeof *chosen);
+    bool built = chosen != NULL;
+    for (uint32_t i = 0; i < plan->pool_count && built; i++)
+        built = build_pool(plan, i, layouts, chosen);
+    free(chosen);
+    return built ? 0 : refuse_memory(reason);
+}
+
+int plan_build(const kvf_layout *sender, const kvf_layout *receiver, const struct share *shares,
+               uint32_t count, struct plan **plan, struct reason *reason)
+{
+    const kvf_layout *const layouts[2] = {[SOURCE] = sender, [TARGET] = receiver};
+    /* Each share of the judge's ends where one of its two segments does. */
+    if (count > sender->segment_count + receiver->segment_count)
+        return reject(reason, "the plan has %u shares for only %u segments", count,
+                      sender->segment_count + receiver->segment_count);
+    struct plan *made = calloc(1, sizeof *made);
+    int result = made ? fill_plan(made, layouts, shares, count, reason) : refuse_memory(reason);
+    if (result)
+        plan_free(made);
+    else
+        *plan = made;
+    return result;
+}
+
+void plan_free(struct plan *plan)
+{
+    if (!plan)
+        return;
+    for (uint32_t i = 0; i < plan->pool_count; i++) {
+        free(plan->pools[i].strips);
+        free(plan->pools[i].layers);
+        free(plan->pools[i].region_pairs);
+    }
+    free(plan->pools);
+    free(plan->shares);
+    free(plan);
+}
+
+/* The next heads that a plan fills with no gap, whichever segments they come from. */
+static struct share next_fill(const struct plan *plan, uint32_t *next)
+{
+    struct share fill = plan->shares[(*next)++];
+    for (; *next < plan->share_count; ++*next) {
+        const struct share *share = &plan->shares[*next];
+        if (share->segment[TARGET] != fill.segment[TARGET] ||
+            share->first_head != fill.first_head + fill.heads)
+            break;
+        fill.heads += share->heads;
+    }
+    return fill;
+}
+
+bool plan_fills_same(const struct plan *a, const struct plan *b)
+{
+    uint32_t next_a = 0, next_b = 0;
+    while (next_a < a->share_count && next_b < b->share_count) {
+        struct share fill_a = next_fill(a, &next_a), fill_b = next_fill(b, &next_b);
+        if (compare_shares(&fill_a, &fill_b) || fill_a.heads != fill_b.heads)
+            return false;
+    }
+    return next_a == a->share_count && next_b == b->share_count;
+}
+
+uint32_t plan_layers_below(const struct plan_pool *pool, uint32_t number)
+{
+    uint32_t low = 0, high = pool->layer_count;
+    while (low < high) {
+        uint32_t middle = low + (high - low) / 2;
+        if (pool->layers[middle].number < number)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+uint64_t plan_row_bytes(const struct plan_pool *pool, uint32_t layer_begin, uint32_t layer_end)
+{
+    uint32_t begin = plan_layers_below(pool, layer_begin), end = plan_layers_below(pool, layer_end);
+    uint64_t bytes = 0;
+    for (int kind = 0; kind < STRIP_KINDS && begin < end; kind++)
+        bytes += pool->layers[end].before[kind] - pool->layers[begin].before[kind];
+    return bytes;
+}
