@@ -1,0 +1,231 @@
+/* Host memory's table of operations. */
+#include "base/text.h"
+#include "memory/host/crew.h"
+#include "memory/host/mappings.h"
+#include "memory/kind.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <linux/mempolicy.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+/* Some 50 microseconds of work, which is how long a small move may have to wait. */
+#define SLICE_FOR_A_THREAD (1 * MIB)
+
+struct host {
+    struct keeper keeper;
+    struct crew crew;
+    struct list imports;
+    uint64_t copied_bytes, mapped_bytes;
+};
+
+/* A region's `memory_data`, unless it is ordinary memory: one of our allocations, for that region
+ * alone, or a peer's, for all the regions that lie in it. */
+struct holding {
+    struct allocation allocation; /* a peer's has no descriptor */
+    struct list node;             /* these four for a peer's alone */
+    char *base;
+    uint64_t device;
+    size_t regions;
+};
+
+static struct host *host_of(const struct keeper *keeper)
+{
+    return CONTAINER_OF(keeper, struct host, keeper);
+}
+
+static int host_open(const struct memory_settings *settings, struct keeper **keeper,
+                     struct reason *reason)
+{
+    struct host *host = calloc(1, sizeof *host);
+    if (!host)
+        return refuse_memory(reason);
+    host->keeper.settings = *settings;
+    crew_init(&host->crew, &host->keeper.settings);
+    list_init(&host->imports);
+    *keeper = &host->keeper;
+    return 0;
+}
+
+static void host_close(struct keeper *keeper)
+{
+    crew_destroy(&host_of(keeper)->crew);
+    free(host_of(keeper));
+}
+
+static int host_adopt(struct keeper *keeper, struct region *region, struct reason *reason)
+{
+    struct mappings found;
+    region->memory_data = NULL;
+    int result = mappings_of(region->base, region->size, &found, reason);
+    if (result == KVF_ERR_SYSTEM) {
+        log_write(keeper->settings.log, KVF_LOG_DEBUG, "a region goes unchecked: %s", reason->text);
+        return 0;
+    }
+    if (result)
+        return result;
+    if (!found.readable)
+        return refuse(reason, KVF_ERR_INVALID,
+                      "the %" PRIu64 " bytes at %p are not all readable host memory; GPU memory "
+                      "needs a build with CUDA and its driver",
+                      region->size, (void *)region->base);
+    if (!found.writable && (region->flags & KVF_REGION_RAW_WRITE))
+        return refuse(reason, KVF_ERR_INVALID,
+                      "the %" PRIu64 " bytes at %p are read-only, so peers cannot write them",
+                      region->size, (void *)region->base);
+    if (found.allocation.fd < 0)
+        return 0;
+    struct holding *holding = calloc(1, sizeof *holding);
+    if (!holding)
+        return refuse_memory(reason);
+    holding->allocation = found.allocation;
+    region->memory_data = holding;
+    return 0;
+}
+
+static void host_forget(struct keeper *keeper, struct region *region)
+{
+    struct holding *holding = region->memory_data;
+    region->memory_data = NULL;
+    if (holding && holding->base) {
+        if (--holding->regions)
+            return;
+        host_of(keeper)->mapped_bytes -= holding->allocation.size;
+        munmap(holding->base, holding->allocation.size);
+        list_remove(&holding->node);
+    }
+    free(holding);
+}
+
+static int host_export(struct keeper *keeper, struct region *region, struct buffer *description,
+                       struct buffer *fds, struct reason *reason)
+{
+    const struct holding *holding = region->memory_data;
+    (void)keeper;
+    if (!holding)
+        return refuse(reason, KVF_ERR_MISSING, "it is not from kvf_alloc()");
+    /* Its number may stand for any of the application's files by now. */
+    if (!allocation_is_live(&holding->allocation))
+        return refuse(reason, KVF_ERR_INVALID, "it was freed while it was registered");
+    put_u64(description, (uintptr_t)region->base - holding->allocation.base);
+    put_bytes(fds, &holding->allocation.fd, sizeof(int));
+    return 0;
+}
+
+/* If its owner could shrink it, or punch a hole among huge pages, a read might raise SIGBUS. */
+static bool is_sealed(int fd)
+{
+    const int needed = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE;
+    struct statfs system;
+    int seals = fcntl(fd, F_GET_SEALS);
+    return seals >= 0 && (seals & needed) == needed && !fstatfs(fd, &system) &&
+           (system.f_type == TMPFS_MAGIC || system.f_type == HUGETLBFS_MAGIC);
+}
+
+static int hold(struct host *host, int fd, const struct stat *status, struct holding **held,
+                struct reason *reason)
+{
+    struct allocation allocation = {
+        .fd = -1, .inode = status->st_ino, .size = (uint64_t)status->st_size};
+    LIST_EACH (struct holding, holding, &host->imports, node) {
+        if (holding->device == status->st_dev && holding->allocation.inode == allocation.inode &&
+            holding->allocation.size == allocation.size) {
+            *held = holding;
+            return 0;
+        }
+    }
+    struct holding *holding = malloc(sizeof *holding);
+    if (!holding)
+        return refuse_memory(reason);
+    *holding = (struct holding){.allocation = allocation,
+                                .base = map_aligned(fd, allocation.size, PROT_READ),
+                                .device = status->st_dev};
+    if (!holding->base) {
+        int result =
+            refuse_errno(reason, KVF_ERR_SYSTEM, "cannot map %" PRIu64 " bytes", allocation.size);
+        free(holding);
+        return result;
+    }
+    madvise(holding->base, allocation.size, MADV_DONTFORK);
+    list_append(&host->imports, &holding->node);
+    host->mapped_bytes += allocation.size;
+    *held = holding;
+    return 0;
+}
+
+static int host_import(struct keeper *keeper, struct region *region, struct reader *description,
+                       const int *fds, size_t fd_count, struct reason *reason)
+{
+    struct holding *holding = NULL;
+    struct stat status;
+    uint64_t offset = get_u64(description);
+    if (!reader_done(description) || fd_count != 1 || !is_sealed(fds[0]) || fstat(fds[0], &status))
+        return refuse(reason, KVF_ERR_PROTOCOL, "it is not described as one sealed memfd");
+    if (!fits_in(offset, region->size, (uint64_t)status.st_size))
+        return refuse(reason, KVF_ERR_PROTOCOL,
+                      "%" PRIu64 " bytes at %" PRIu64 " lie outside its memfd of %" PRIu64,
+                      region->size, offset, (uint64_t)status.st_size);
+    int result = hold(host_of(keeper), fds[0], &status, &holding, reason);
+    if (result)
+        return result;
+    holding->regions++;
+    region->memory_data = holding;
+    region->base = holding->base + offset;
+    return 0;
+}
+
+static void host_copy_start(struct keeper *keeper, struct copy *copy)
+{
+    host_of(keeper)->copied_bytes += copy->size;
+    crew_copy(&host_of(keeper)->crew, copy);
+}
+
+static bool host_copy_ended(struct keeper *keeper, struct copy *copy)
+{
+    (void)keeper;
+    return atomic_load(&copy->pending) == 0;
+}
+
+static uint64_t host_direct_size(struct keeper *keeper, const struct walk *walk)
+{
+    (void)walk;
+    return host_of(keeper)->crew.direct_threads * SLICE_FOR_A_THREAD;
+}
+
+static struct memory_place host_locate(struct keeper *keeper, const struct region *region)
+{
+    struct memory_place place = {.numa_node = -1};
+    (void)keeper;
+    if (syscall(SYS_get_mempolicy, &place.numa_node, NULL, 0UL, region->base + region->size / 2,
+                (unsigned long)(MPOL_F_NODE | MPOL_F_ADDR)))
+        place.numa_node = -1;
+    return place;
+}
+
+static void host_report(const struct keeper *keeper, struct buffer *json)
+{
+    const struct host *host = host_of(keeper);
+    put_format(json,
+               "\"host_copied_bytes\": %" PRIu64 ", \"host_mapped_bytes\": %" PRIu64
+               ", \"copy_threads\": %" PRIu32 ",",
+               host->copied_bytes, host->mapped_bytes, host->crew.started + 1);
+}
+
+const struct memory_ops host_memory = {
+    .open = host_open,
+    .close = host_close,
+    .adopt = host_adopt,
+    .forget = host_forget,
+    .export = host_export,
+    .import = host_import,
+    .copy_start = host_copy_start,
+    .copy_ended = host_copy_ended,
+    .direct_size = host_direct_size,
+    .locate = host_locate,
+    .report = host_report,
+};
