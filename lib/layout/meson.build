@@ -1,1 +1,2 @@
-sources += files('fuse.c', 'judge.c', 'layout.c', 'match.c', 'overlap.c', 'plan.c', 'walk.c')
+sources += files('explain.c', 'fuse.c', 'judge.c', 'layout.c', 'match.c',
+                 'overlap.c', 'plan.c', 'walk.c')

@@ -1,0 +1,304 @@
+#include "layout/explain.h"
+
+#include "base/text.h"
+#include "layout/grain.h"
+#include "layout/match.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Some heads of one of the receiver's segments. */
+struct piece {
+    const struct segment *segment;
+    uint32_t first_head, heads;
+};
+
+struct account {
+    struct buffer *out;
+    bool json;
+    const kvf_layout *receiver;
+};
+
+/* Pieces that differ in their layer alone make one line. */
+static int compare_lines(const struct piece *a, const struct piece *b)
+{
+    int order = compare_u64(a->segment->pool, b->segment->pool);
+    order = order ? order : strcmp(a->segment->part, b->segment->part);
+    order = order ? order : compare_u64(a->first_head, b->first_head);
+    return order ? order : compare_u64(a->heads, b->heads);
+}
+
+static int compare_pieces(const void *left, const void *right)
+{
+    const struct piece *a = left, *b = right;
+    int order = compare_lines(a, b);
+    return order ? order : compare_u64(a->segment->layer, b->segment->layer);
+}
+
+/* The end of the line that begins at `first`. */
+static const struct piece *line_end(const struct piece *first, const struct piece *end)
+{
+    const struct piece *piece = first;
+    while (piece < end && !compare_lines(first, piece))
+        piece++;
+    return piece;
+}
+
+static void put_member(struct buffer *out, const char *before, const char *text)
+{
+    put_format(out, "%s", before);
+    put_quoted(out, text);
+}
+
+static void put_line_json(const struct account *account, const struct piece *first,
+                          const struct piece *end)
+{
+    struct buffer *out = account->out;
+    put_member(out, "{\"pool\": ", account->receiver->pools[first->segment->pool].name);
+    put_member(out, ", \"part\": ", first->segment->part);
+    put_format(out, ", \"first_head\": %u, \"heads\": %u, \"layers\": [", first->first_head,
+               first->heads);
+    for (const struct piece *piece = first; piece < end; piece++)
+        put_format(out, "%s%u", piece > first ? ", " : "", piece->segment->layer);
+    put_format(out, "]}");
+}
+
+static void put_line_text(const struct account *account, const struct piece *first,
+                          const struct piece *end)
+{
+    struct buffer *out = account->out;
+    put_member(out, "    part ", first->segment->part);
+    if (first->heads == 1)
+        put_format(out, ", head %u", first->first_head);
+    else
+        put_format(out, ", heads %u-%u", first->first_head, first->first_head + first->heads - 1);
+    put_format(out, end - first == 1 ? ", layer " : ", layers ");
+    for (const struct piece *piece = first, *last; piece < end; piece = last + 1) {
+        for (last = piece; last + 1 < end && last[1].segment->layer == last->segment->layer + 1;)
+            last++;
+        put_format(out, "%s%u", piece > first ? "," : "", piece->segment->layer);
+        if (last > piece)
+            put_format(out, "-%u", last->segment->layer);
+    }
+    put_format(out, "\n");
+}
+
+static void put_lines(const struct account *account, const struct piece *first,
+                      const struct piece *end)
+{
+    for (const struct piece *piece = first, *next; piece < end; piece = next) {
+        next = line_end(piece, end);
+        if (account->json && piece > first)
+            put_format(account->out, ", ");
+        (account->json ? put_line_json : put_line_text)(account, piece, next);
+    }
+}
+
+static const char *path_name(bool direct)
+{
+    return direct ? "direct" : "packed";
+}
+
+static void put_pool_heading(const struct account *account, const struct explained_sender *sender,
+                             uint32_t index)
+{
+    struct buffer *out = account->out;
+    const struct plan_pool *pool = &sender->plan->pools[index];
+    const struct grain *grain = &pool->grain;
+    uint64_t row_bytes = plan_row_bytes(pool, 0, UINT32_MAX);
+    const char *rdma = path_name(grain->run >= RDMA_DIRECT_RUN);
+    const char *tcp =
+        path_name(min_u64(grain->side[SOURCE], grain->side[TARGET]) >= TCP_DIRECT_RUN);
+    put_member(out, account->json ? "{\"pool\": " : "  pool ",
+               account->receiver->pools[index].name);
+    if (!account->json) {
+        put_format(out, ": %" PRIu64 " bytes a row in runs of %" PRIu64 ", ", row_bytes,
+                   grain->run);
+        if (sender->direct)
+            put_format(out, "%s\n", path_name(sender->direct[index]));
+        else
+            put_format(out, "%s over RDMA, %s over TCP\n", rdma, tcp);
+        return;
+    }
+    put_format(out, ", \"row_bytes\": %" PRIu64 ", \"run_bytes\": %" PRIu64, row_bytes, grain->run);
+    put_format(out, ", \"sender_run_bytes\": %" PRIu64 ", \"receiver_run_bytes\": %" PRIu64,
+               grain->side[SOURCE], grain->side[TARGET]);
+    put_format(out, ", \"sender_rows_per_page\": %u, \"receiver_rows_per_page\": %u",
+               pool->rows_per_page[SOURCE], pool->rows_per_page[TARGET]);
+    if (sender->direct)
+        put_member(out, ", \"path\": ", path_name(sender->direct[index]));
+    else
+        put_format(out, ", \"paths\": {\"rdma\": \"%s\", \"tcp\": \"%s\"}", rdma, tcp);
+    put_format(out, ", \"parts\": [");
+}
+
+static void put_sender_heading(const struct account *account, const struct explained_sender *sender)
+{
+    struct buffer *out = account->out;
+    put_format(out, account->json ? "{\"rank\": %u" : "from rank %u", sender->layout->rank);
+    if (sender->address)
+        put_member(out, account->json ? ", \"address\": " : " at ", sender->address);
+    if (sender->transport)
+        put_member(out, account->json ? ", \"transport\": " : " over ", sender->transport);
+    if (account->json)
+        put_format(out, ", \"pools\": [");
+    else
+        put_format(out, sender->plan->share_count ? ":\n" : ": nothing\n");
+}
+
+/* `pieces` is room for the plan's shares. */
+static void put_sender(const struct account *account, const struct explained_sender *sender,
+                       struct piece *pieces)
+{
+    const struct plan *plan = sender->plan;
+    const struct piece *end = pieces + plan->share_count;
+    for (uint32_t i = 0; i < plan->share_count; i++) {
+        const struct share *share = &plan->shares[i];
+        pieces[i] = (struct piece){&account->receiver->segments[share->segment[TARGET]],
+                                   share->first_head, share->heads};
+    }
+    qsort(pieces, plan->share_count, sizeof *pieces, compare_pieces);
+    put_sender_heading(account, sender);
+    for (const struct piece *first = pieces, *next; first < end; first = next) {
+        for (next = first; next < end && next->segment->pool == first->segment->pool;)
+            next++;
+        put_pool_heading(account, sender, first->segment->pool);
+        put_lines(account, first, next);
+        if (account->json)
+            put_format(account->out, next < end ? "]}, " : "]}");
+    }
+    if (account->json)
+        put_format(account->out, "]}");
+}
+
+/* The optional segments and whole pools that no sender fills. `pieces` is room for all. */
+static void put_uncovered(const struct account *account, const struct explained_sender *senders,
+                          uint32_t count, struct piece *pieces)
+{
+    const kvf_layout *receiver = account->receiver;
+    size_t left = 0;
+    for (uint32_t i = 0; i < receiver->segment_count; i++) {
+        const struct segment *segment = &receiver->segments[i];
+        pieces[i] = (struct piece){segment, segment->first_head, segment->heads};
+    }
+    for (uint32_t i = 0; i < count; i++)
+        for (uint32_t share = 0; share < senders[i].plan->share_count; share++)
+            pieces[senders[i].plan->shares[share].segment[TARGET]].heads = 0;
+    for (uint32_t i = 0; i < receiver->segment_count; i++)
+        if (pieces[i].heads)
+            pieces[left++] = pieces[i];
+    qsort(pieces, left, sizeof *pieces, compare_pieces);
+    if (account->json || left)
+        put_format(account->out, account->json ? "], \"uncovered\": [" : "from no rank:\n");
+    put_lines(account, pieces, pieces + left);
+}
+
+void explain_plans(struct buffer *out, int format, const kvf_layout *receiver,
+                   const struct explained_sender *senders, uint32_t count)
+{
+    struct account account = {.out = out, .json = format == KVF_FORMAT_JSON, .receiver = receiver};
+    size_t most = receiver->segment_count;
+    for (uint32_t i = 0; i < count; i++)
+        most = max_u64(most, senders[i].plan->share_count);
+    struct piece *pieces = calloc(most + 1, sizeof *pieces);
+    if (!pieces) {
+        out->failed = true;
+        return;
+    }
+    put_member(out, account.json ? "{\"fits\": true, \"model\": " : "model ", receiver->model);
+    put_format(out,
+               account.json ? ", \"rank\": %u, \"ranks\": %u, \"senders\": ["
+                            : ", receiving rank %u of %u\n",
+               receiver->rank, receiver->ranks);
+    for (uint32_t rank = 0; rank < count; rank++) {
+        if (account.json && rank)
+            put_format(out, ", ");
+        for (uint32_t i = 0; i < count; i++)
+            if (senders[i].layout->rank == rank)
+                put_sender(&account, &senders[i], pieces);
+    }
+    put_uncovered(&account, senders, count, pieces);
+    if (account.json)
+        put_format(out, "]}");
+    free(pieces);
+}
+
+void explain_rejection(struct buffer *out, int format, const char *reason)
+{
+    if (format == KVF_FORMAT_JSON) {
+        put_member(out, "{\"fits\": false, \"reason\": ", reason);
+        put_format(out, "}");
+    } else {
+        put_format(out, "%s\n", reason);
+    }
+}
+
+/* ---- With no engine ---- */
+
+/* `sealed` has the senders and then the receiver. */
+static int explain_sealed(kvf_layout *const *sealed, uint32_t count, int format, struct buffer *out,
+                          struct reason *reason)
+{
+    struct plan **plans = calloc(count, sizeof(struct plan *));
+    struct explained_sender *senders = calloc(count, sizeof *senders);
+    int result = plans && senders ? judge((const kvf_layout *const *)sealed, NULL, count,
+                                          sealed[count], plans, reason)
+                                  : refuse_memory(reason);
+    if (!result) {
+        for (uint32_t i = 0; i < count; i++)
+            senders[i] = (struct explained_sender){.layout = sealed[i], .plan = plans[i]};
+        explain_plans(out, format, sealed[count], senders, count);
+        for (uint32_t i = 0; i < count; i++)
+            plan_free(plans[i]);
+    }
+    free(senders);
+    free(plans);
+    return result;
+}
+
+static int check_arguments(const kvf_layout *const *senders, size_t count,
+                           const kvf_layout *receiver, int format, struct reason *reason)
+{
+    if (format != KVF_FORMAT_JSON && format != KVF_FORMAT_TEXT)
+        return refuse(reason, KVF_ERR_INVALID,
+                      "format is %d: give KVF_FORMAT_JSON or KVF_FORMAT_TEXT", format);
+    if (!senders || !count || !receiver)
+        return refuse(reason, KVF_ERR_INVALID, "give at least one sender, and a receiver");
+    if (count > KVF_MAX_RANKS)
+        return refuse(reason, KVF_ERR_LIMIT, "%zu senders are over the limit of %d", count,
+                      KVF_MAX_RANKS);
+    for (size_t i = 0; i < count; i++)
+        if (!senders[i])
+            return refuse(reason, KVF_ERR_INVALID, "senders[%zu] is NULL", i);
+    return 0;
+}
+
+int kvf_layout_explain(const kvf_layout *const *senders, size_t count, const kvf_layout *receiver,
+                       int format, char *text, size_t capacity)
+{
+    struct reason reason;
+    struct buffer out = {0};
+    int result = check_arguments(senders, count, receiver, format, &reason);
+    if (result)
+        return publish(result, &reason);
+    kvf_layout **sealed = calloc(count + 1, sizeof(kvf_layout *));
+    if (!sealed)
+        return publish(refuse_memory(&reason), &reason);
+    for (size_t i = 0; i <= count && !result; i++) {
+        const kvf_layout *layout = i < count ? senders[i] : receiver;
+        result = layout_seal(layout, &sealed[i], &reason);
+        if (result)
+            reason_format(&reason, result, "%s (%s rank %u)", reason.text,
+                          i < count ? "sending" : "receiving", layout->rank);
+    }
+    if (!result)
+        result = explain_sealed(sealed, (uint32_t)count, format, &out, &reason);
+    for (size_t i = 0; i <= count; i++)
+        kvf_layout_destroy(sealed[i]);
+    free(sealed);
+    if (result == KVF_ERR_LAYOUT)
+        explain_rejection(&out, format, reason.text);
+    else if (result)
+        return publish(result, &reason);
+    return publish(text_deliver(&out, text, capacity, &reason), &reason);
+}

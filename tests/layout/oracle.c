@@ -1,0 +1,98 @@
+#include "layout/oracle.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static uint64_t stir(uint64_t value, uint64_t more)
+{
+    struct random random = {value ^ more};
+    return random_next(&random);
+}
+
+static void write_row(const kvf_segment *segment, uint64_t row, uint8_t *place)
+{
+    uint64_t step = segment->element_stride ? segment->element_stride : segment->element_size;
+    uint64_t name = stir(stir(0, segment->layer), row);
+    for (const char *letter = segment->part; *letter; letter++)
+        name = stir(name, (uint8_t)*letter);
+    for (uint64_t head = 0; head < segment->heads; head++)
+        for (uint64_t element = 0; element < segment->elements; element++) {
+            struct random value = {stir(name, (segment->first_head + head) << 32 | element)};
+            random_fill(&value, place + head * segment->head_stride + element * step,
+                        segment->element_size);
+        }
+}
+
+static void write_segment(const struct scene *scene, const struct scene_rank *rank,
+                          const kvf_segment *segment, uint8_t *bytes)
+{
+    uint32_t index = 0;
+    while (strcmp(scene->pools[index].name, segment->pool) != 0)
+        index++;
+    const struct scene_pool *pool = &scene->pools[index];
+    const struct scene_pages *list = &rank->pages[index];
+    if (segment->flags & KVF_SEGMENT_OPTIONAL || segment->layer < pool->layer_begin ||
+        segment->layer >= pool->layer_end)
+        return;
+    uint64_t end = pool->row_end;
+    while (segment->flags & KVF_SEGMENT_OPAQUE && (end - list->first_row) % segment->rows_per_page)
+        end++;
+    for (uint64_t row = pool->row_begin; row < end; row++) {
+        uint64_t page = list->pages[(row - list->first_row) / segment->rows_per_page];
+        uint64_t in_page = (row - list->first_row) % segment->rows_per_page;
+        write_row(segment, row,
+                  bytes + segment->offset + page * segment->page_stride +
+                      in_page * segment->row_stride);
+    }
+}
+
+static void write_noise(const struct scene_rank *rank, uint32_t region, uint8_t *bytes)
+{
+    struct random noise = {stir((uint8_t)rank->config.group[0], rank->config.rank << 16 | region)};
+    random_fill(&noise, bytes, rank->regions[region].size);
+}
+
+static void write_values(const struct scene *scene, const struct scene_rank *rank, uint32_t region,
+                         uint8_t *bytes)
+{
+    write_noise(rank, region, bytes);
+    for (uint32_t i = 0; i < rank->segment_count; i++)
+        if (rank->segments[i].region == region)
+            write_segment(scene, rank, &rank->segments[i], bytes);
+}
+
+void oracle_prepare(struct scene *scene)
+{
+    for (uint32_t index = 0; index < SCENE_RANKS; index++) {
+        struct scene_rank *sender = &scene->senders[index], *receiver = &scene->receivers[index];
+        for (uint32_t i = 0; i < sender->region_count; i++)
+            write_values(scene, sender, i, sender->regions[i].bytes);
+        for (uint32_t i = 0; i < receiver->region_count; i++)
+            write_noise(receiver, i, receiver->regions[i].bytes);
+    }
+}
+
+const char *oracle_check(const struct scene *scene, const struct scene_rank *receiver)
+{
+    static _Thread_local char words[128];
+    bool wrong = false;
+    for (uint32_t i = 0; i < receiver->region_count && !wrong; i++) {
+        const struct scene_region *region = &receiver->regions[i];
+        uint8_t *expected = malloc(region->size);
+        if (!expected)
+            return "the oracle is out of memory";
+        write_values(scene, receiver, i, expected);
+        wrong = memcmp(expected, region->bytes, region->size) != 0;
+        if (wrong) {
+            uint64_t at = 0;
+            while (expected[at] == region->bytes[at])
+                at++;
+            (void)snprintf(words, sizeof words,
+                           "receiver %u, region %u, byte %" PRIu64 " is %#x and should be %#x",
+                           receiver->config.rank, i, at, region->bytes[at], expected[at]);
+        }
+        free(expected);
+    }
+    return wrong ? words : NULL;
+}

@@ -1,0 +1,12 @@
+/* What a scene's memory must hold, worked out element by element from the formula in kvferry.h.
+ * A value follows from its place in the model, so this knows nothing of plans or of other ranks. */
+#pragma once
+
+#include "layout/scene.h"
+
+/* Puts the request's values in the senders' pages, and noise in all other bytes of both sides. */
+void oracle_prepare(struct scene *scene);
+
+/* NULL if a receiver holds the request's values, and its own noise in every other byte.
+ * Otherwise the first wrong byte in words, which last until the thread's next call. */
+const char *oracle_check(const struct scene *scene, const struct scene_rank *receiver);
