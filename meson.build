@@ -17,16 +17,28 @@ if get_option('fuzz')
   add_project_link_arguments('-fsanitize=fuzzer-no-link', language: 'c')
 endif
 
+if get_option('python')
+  subdir('lib/python')
+endif
+
 subdir('lib')
 
-with_store = get_option('store').allowed() and fs.exists('lib/store/meson.build')
-if with_store
+store_found = false
+if fs.exists('lib/store/meson.build')
   subdir('lib/store')
 endif
 
 subdir('lib/export')
 
-check_dep = dependency('check', required: get_option('tests'))
-if check_dep.found()
-  subdir('tests')
+# A project that embeds kvferry wants the libraries alone.
+if not meson.is_subproject()
+  if get_option('tools') and fs.exists('lib/engine/complete')
+    subdir('bench')
+    subdir('examples')
+  endif
+
+  check_dep = dependency('check', required: get_option('tests'))
+  if check_dep.found()
+    subdir('tests')
+  endif
 endif

@@ -6,23 +6,25 @@ fuzz_targets = {}
 
 foreach area : ['base', 'system', 'layout', 'wire', 'room', 'memory', 'transport', 'rdma', 'cuda',
                 'engine', 'simulator', 'store', 'fuzz']
-  if fs.exists(area / 'meson.build') and (area != 'store' or with_store)
+  if fs.exists(area / 'meson.build') and (area != 'store' or store_found)
     subdir(area)
   endif
 endforeach
 
 foreach name, test_sources : check_tests
-  test(name, executable('test-' + name, test_sources, dependencies: test_dep), timeout: 600)
+  needs = name.startswith('store') ? [store_dep, test_dep] : [test_dep]
+  test(name, executable('test-' + name, test_sources, dependencies: needs), timeout: 600)
 endforeach
 
 # Without libFuzzer, a target is an ordinary test that replays its corpus.
 foreach name, fuzz_sources : fuzz_targets
+  needs = name.startswith('store') ? [store_dep] : []
   if get_option('fuzz')
-    executable('fuzz-' + name, fuzz_sources, dependencies: support_dep,
+    executable('fuzz-' + name, fuzz_sources, dependencies: [needs, support_dep],
                link_args: '-fsanitize=fuzzer')
   else
     test('fuzz-' + name,
-         executable('replay-' + name, fuzz_sources, replay_source, dependencies: test_dep),
+         executable('replay-' + name, fuzz_sources, replay_source, dependencies: [needs, test_dep]),
          env: {'KVFERRY_CORPUS': meson.current_source_dir() / 'fuzz' / 'corpus' / name},
          timeout: 600)
   endif

@@ -1,10 +1,89 @@
-version_script = meson.current_source_dir() / 'kvferry.map'
+# The libraries that users link: each shared and static, with a header and a pkg-config file.
+exports = [{
+  'name': 'kvferry',
+  'description': 'Moves LLM KV caches from prefill to decode workers',
+  'header': 'kvferry.h',
+  'internal': internal_library,
+  'dependencies': dependencies,
+}]
 
-shared_kvferry = shared_library('kvferry',
-  link_whole: internal_library,
-  dependencies: dependencies,
-  link_args: '-Wl,--version-script=' + version_script,
-  link_depends: version_script,
-  override_options: ['b_lundef=false'],
-  version: meson.project_version(),
-  install: true)
+# The store is a library of its own, so that a program that only transfers pays nothing for it.
+if store_found
+  store_library = static_library('kvferry-store-internal', store_sources,
+    include_directories: [public_headers, private_headers],
+    dependencies: store_dependencies,
+    gnu_symbol_visibility: 'hidden',
+    pic: true)
+  store_dep = declare_dependency(link_with: store_library,
+                                 dependencies: [store_dependencies, internal_dep])
+  exports += {
+    'name': 'kvferry-store',
+    'description': 'A keyed store for LLM KV caches, over memory and SSD',
+    'header': 'kvferry_store.h',
+    'internal': store_library,
+    'dependencies': store_dependencies,
+  }
+endif
+
+objcopy = find_program('objcopy')
+shared_libraries = []
+static_libraries = []
+
+foreach export : exports
+  name = export['name']
+  header = files('../../include' / export['header'])
+  version_script = meson.current_source_dir() / name + '.map'
+
+  # A wheel cannot hold symbolic links, so there the file has no version in its name.
+  placement = {'version': meson.project_version()}
+  link_args = ['-Wl,--version-script=' + version_script]
+  if get_option('python')
+    placement = {'install_dir': package_dir}
+    link_args += '-Wl,-rpath,$ORIGIN'
+  endif
+
+  shared = shared_library(name,
+    link_whole: export['internal'],
+    link_with: shared_libraries,
+    dependencies: export['dependencies'],
+    link_args: link_args,
+    link_depends: version_script,
+    override_options: ['b_lundef=false'],
+    install: true,
+    kwargs: placement)
+
+  # An archive shows hidden symbols too, where they could clash with the application's. Once all is
+  # linked into one object, they can be made local.
+  joined = custom_target(name + '-joined',
+    input: export['internal'],
+    output: name + '-joined.o',
+    command: [cc.cmd_array(), '-r', '-nostdlib', '-o', '@OUTPUT@',
+              '-Wl,--whole-archive', '@INPUT@', '-Wl,--no-whole-archive'])
+  sealed = custom_target(name + '-sealed',
+    input: joined,
+    output: name + '.o',
+    command: [objcopy, '--localize-hidden', '@INPUT@', '@OUTPUT@'])
+  static = static_library(name, sealed, install: not get_option('python'))
+
+  if get_option('python')
+    install_data(header, install_dir: package_dir / 'include', install_tag: 'devel')
+  else
+    install_headers(header)
+    import('pkgconfig').generate(shared,
+      description: export['description'],
+      requires: shared_libraries)
+  endif
+
+  shared_libraries += shared
+  static_libraries = [static] + static_libraries
+  if get_option('default_library') == 'static' and not get_option('python')
+    public_dep = declare_dependency(include_directories: public_headers,
+                                    link_with: static_libraries,
+                                    dependencies: [export['dependencies'], dependencies])
+  else
+    public_dep = declare_dependency(include_directories: public_headers,
+                                    link_with: shared_libraries)
+  endif
+  meson.override_dependency(name, public_dep)
+  set_variable(name.underscorify() + '_dep', public_dep)
+endforeach

@@ -1,0 +1,3 @@
+foreach name : ['minimal', 'reshard']
+  executable(name, name + '.c', dependencies: [kvferry_dep, dependency('threads')])
+endforeach
