@@ -75,6 +75,7 @@ struct copy {
     _Atomic uint32_t pending;
     void *data;
     enum memory_kind copier;
+    uint64_t issued; /* bytes handed to a GPU */
 };
 
 void copy_start(struct memory *memory, struct copy *copy);
@@ -107,7 +108,9 @@ void fence_free(struct memory *memory, struct fence *fence); /* any thread */
 int memory_flush(struct memory *memory, struct reason *reason);
 
 /* A dma-buf that holds a CUDA region from `*offset` on. Returns a descriptor that the caller
- * closes. Any thread. */
+ * closes. KVF_ERR_TRANSPORT means that no NIC may touch the region; after any other error,
+ * nvidia-peermem may still work. Call it before either, or memory_flush() skips the GPU.
+ * Any thread. */
 int memory_dmabuf(struct memory *memory, const struct region *region, uint64_t *offset,
                   struct reason *reason);
 

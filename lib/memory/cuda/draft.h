@@ -1,0 +1,52 @@
+/* Turns part of a walk into a launch of the kernel. It makes no CUDA call. */
+#pragma once
+
+#include "layout/walk.h"
+#include "memory/cuda/kernel.h"
+
+#define TABLE_SIZE (1 * MIB)
+#define DRAFT_ENTRY_BYTES (TABLE_SIZE / 4)
+#define DRAFT_PAGES ((TABLE_SIZE - DRAFT_ENTRY_BYTES) / sizeof(uint32_t))
+
+/* Bytes of a walk that lie in one strip or range, and so in one region on each side. */
+struct piece {
+    const struct walk *walk;
+    unsigned sides;           /* those in pages, as WALK_* bits; another one is the staging */
+    size_t index;             /* of the strip or range */
+    uint64_t begin, end;      /* in the stream */
+    uint64_t limit;           /* where the last piece ends */
+    struct region *region[2]; /* NULL for the staging */
+};
+
+/* The first piece of bytes [position, limit), which are not empty. */
+struct piece piece_first(const struct walk *walk, unsigned sides, uint64_t position,
+                         uint64_t limit);
+/* Returns false if that was the last. */
+bool piece_next(struct piece *piece);
+
+/* Entries [first, end) of a page list, which the table has from `at` on. */
+struct page_slice {
+    uint64_t first, end, at;
+};
+
+struct draft {
+    struct launch launch;
+    uint64_t alignment; /* all addresses and sizes, ORed together */
+    uint64_t run;       /* the typical length */
+    uint32_t page_count;
+    struct page_slice latest[2]; /* by side; most strips can share it */
+    union {
+        struct kernel_strip strips[DRAFT_ENTRY_BYTES / sizeof(struct kernel_strip)];
+        struct kernel_range ranges[DRAFT_ENTRY_BYTES / sizeof(struct kernel_range)];
+    };
+    uint32_t pages[DRAFT_PAGES];
+};
+
+/* `staging` is the address for the piece's first byte, or 0 if no side is staged. */
+void draft_begin(struct draft *draft, const struct piece *first, uint64_t staging);
+/* Adds the next piece, whose regions begin at these addresses. Returns false if the table is full:
+ * then the launch ends before the piece does, though never with no bytes. */
+bool draft_add(struct draft *draft, const struct piece *piece, const uint64_t base[2]);
+/* Completes the launch but for its table, and returns the size of that. */
+uint64_t draft_end(struct draft *draft);
+void draft_write_table(const struct draft *draft, void *table);

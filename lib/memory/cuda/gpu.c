@@ -1,0 +1,159 @@
+/* Sets up all that copies need on a GPU. Loading a module and allocating may wait for the
+ * application's kernels, so it happens at registration and never on the pump. */
+#include "memory/cuda/gpu.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define DEFAULT_SHARE 10
+
+struct memory_place gpu_locate(const struct driver *driver, CUdevice device)
+{
+    struct memory_place place = {.numa_node = -1};
+    if (driver->DeviceGetPCIBusId(place.pci, sizeof(place.pci) - 1, device) != CUDA_SUCCESS)
+        return (struct memory_place){.numa_node = -1};
+    for (char *letter = place.pci; *letter; letter++)
+        *letter = (char)tolower((unsigned char)*letter);
+
+    char text[64];
+    snprintf(text, sizeof(text), "/sys/bus/pci/devices/%s/numa_node", place.pci);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return place;
+    if (fgets(text, sizeof(text), file))
+        place.numa_node = (int)strtol(text, NULL, 10);
+    fclose(file);
+    return place;
+}
+
+static CUresult load_image(struct gpu *gpu, const void *image)
+{
+    const struct driver *driver = gpu->driver;
+    CUmodule module = NULL;
+    CUresult status = driver->ModuleLoadData(&module, image);
+    if (status != CUDA_SUCCESS)
+        return status;
+    CUfunction kernel = NULL;
+    status = driver->ModuleGetFunction(&kernel, module, KERNEL_NAME);
+    if (status != CUDA_SUCCESS) {
+        driver->ModuleUnload(module);
+        return status;
+    }
+    gpu->module = module;
+    gpu->kernel = kernel;
+    return CUDA_SUCCESS;
+}
+
+/* A driver older than the toolkit refuses the binaries, but can still compile the PTX. */
+static void load_kernel(struct gpu *gpu, struct log *log)
+{
+    CUresult status = load_image(gpu, kernel_binaries);
+    if (status != CUDA_SUCCESS)
+        status = load_image(gpu, kernel_ptx);
+    struct reason cause;
+    if (driver_check(gpu->driver, status, "load the copy kernel", &cause) < 0)
+        log_write(log, KVF_LOG_WARNING, "GPU %d uses copy calls, which are slow for short runs: %s",
+                  gpu->ordinal, cause.text);
+}
+
+static CUresult allocate(struct gpu *gpu)
+{
+    const struct driver *driver = gpu->driver;
+    /* The share bounds what we take, so the kernel need not queue behind the model's as well. */
+    int lowest = 0, highest = 0;
+    CUresult status = driver->CtxGetStreamPriorityRange(&lowest, &highest);
+    if (status == CUDA_SUCCESS)
+        status = driver->StreamCreateWithPriority(&gpu->stream, CU_STREAM_NON_BLOCKING, highest);
+    for (size_t i = 0; i < GPU_BATCHES && status == CUDA_SUCCESS; i++)
+        status = driver->EventCreate(&gpu->batches[i].ended, CU_EVENT_DISABLE_TIMING);
+    if (status == CUDA_SUCCESS)
+        status = driver->MemHostAlloc((void **)&gpu->host_tables, GPU_TABLES * TABLE_SIZE, 0);
+    if (status == CUDA_SUCCESS)
+        status = driver->MemAlloc(&gpu->device_tables, GPU_TABLES * TABLE_SIZE);
+    return status;
+}
+
+static CUresult take_context(struct gpu *gpu)
+{
+    const struct driver *driver = gpu->driver;
+    unsigned flags = 0;
+    int active = 0;
+    CUresult status = driver->DeviceGet(&gpu->device, gpu->ordinal);
+    if (status == CUDA_SUCCESS)
+        status = driver->DevicePrimaryCtxGetState(gpu->device, &flags, &active);
+    /* Retaining an idle one would create it, beside the application's own context. */
+    if (status != CUDA_SUCCESS || (gpu->context && !active))
+        return status;
+    CUcontext primary = NULL;
+    status = driver->DevicePrimaryCtxRetain(&primary, gpu->device);
+    gpu->retained = status == CUDA_SUCCESS;
+    if (!gpu->context)
+        gpu->context = primary;
+    return status;
+}
+
+static void measure(struct gpu *gpu, uint32_t share)
+{
+    const struct driver *driver = gpu->driver;
+    uint64_t processors =
+        (uint64_t)driver_attribute(driver, gpu->device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    share = share ? (uint32_t)min_u64(share, 100) : DEFAULT_SHARE;
+    gpu->blocks = (uint32_t)max_u64(processors * KERNEL_BLOCKS_PER_PROCESSOR * share / 100, 1);
+    gpu->needs_flush =
+        driver_attribute(driver, gpu->device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+    gpu->place = gpu_locate(driver, gpu->device);
+}
+
+int gpu_open(struct cuda *cuda, int ordinal, CUcontext context, struct gpu **opened,
+             struct reason *reason)
+{
+    const struct driver *driver = &cuda->driver;
+    struct gpu *gpu = calloc(1, sizeof(*gpu));
+    if (!gpu)
+        return refuse_memory(reason);
+    gpu->driver = driver;
+    gpu->ordinal = ordinal;
+    gpu->context = context;
+
+    struct visit visit;
+    CUresult status = take_context(gpu);
+    if (status == CUDA_SUCCESS)
+        status = driver_enter(driver, gpu->context, &visit);
+    if (status == CUDA_SUCCESS) {
+        status = allocate(gpu);
+        if (status == CUDA_SUCCESS)
+            load_kernel(gpu, cuda->keeper.settings.log);
+        driver_leave(driver, &visit);
+    }
+    if (status != CUDA_SUCCESS) {
+        gpu_close(gpu);
+        return driver_check(driver, status, "set up the GPU's stream and tables", reason);
+    }
+    measure(gpu, cuda->keeper.settings.gpu_share);
+    *opened = gpu;
+    return 0;
+}
+
+void gpu_close(struct gpu *gpu)
+{
+    const struct driver *driver = gpu->driver;
+    struct visit visit;
+    if (gpu->stream && driver_enter(driver, gpu->context, &visit) == CUDA_SUCCESS) {
+        driver->StreamSynchronize(gpu->stream);
+        if (gpu->module)
+            driver->ModuleUnload(gpu->module);
+        if (gpu->device_tables)
+            driver->MemFree(gpu->device_tables);
+        if (gpu->host_tables)
+            driver->MemFreeHost(gpu->host_tables);
+        for (size_t i = 0; i < GPU_BATCHES && gpu->batches[i].ended; i++)
+            driver->EventDestroy(gpu->batches[i].ended);
+        driver->StreamDestroy(gpu->stream);
+        driver_leave(driver, &visit);
+    }
+    if (gpu->retained)
+        driver->DevicePrimaryCtxRelease(gpu->device);
+    free(gpu);
+}

@@ -1,0 +1,123 @@
+/* What the files of this folder share: an engine's GPUs, and what it knows of a CUDA region. */
+#pragma once
+
+#include "memory/cuda/draft.h"
+#include "memory/cuda/driver.h"
+#include "memory/kind.h"
+
+#include <stdatomic.h>
+
+#define GPU_LIMIT 32   /* in one engine */
+#define GPU_BATCHES 64 /* in flight on one */
+#define GPU_TABLES 4   /* of those, with a table too large to be the kernel's argument */
+
+/* Work for one copy that is in a GPU's stream. */
+struct batch {
+    struct copy *copy;
+    CUevent ended;
+    uint64_t staging_offset, size;
+    bool has_table;
+};
+
+/* One context. It is opened with its first region, and lasts as long as the engine. */
+struct gpu {
+    const struct driver *driver;
+    uint32_t index; /* in the engine */
+    int ordinal;
+    CUdevice device;
+    CUcontext context;
+    bool retained; /* we hold the device's primary context */
+    struct memory_place place;
+
+    CUstream stream;
+    CUmodule module;
+    CUfunction kernel; /* NULL if it did not load */
+    uint32_t blocks;   /* our share */
+    char *host_tables;
+    CUdeviceptr device_tables;
+
+    bool needs_flush;        /* kernels may miss what a NIC wrote before they were launched */
+    atomic_bool nic_reaches; /* some region of it was offered to a NIC */
+
+    /* Two rings, counted from the start. The stream frees both in order. */
+    struct batch batches[GPU_BATCHES];
+    uint64_t batches_begun, batches_ended;
+    uint64_t tables_begun, tables_ended;
+    struct draft draft;
+};
+
+struct cuda_counters {
+    uint64_t kernel_launches, copy_calls, bytes, mappings, flushes, errors;
+};
+
+struct cuda {
+    struct keeper keeper;
+    pthread_mutex_t lock; /* to join the driver or add a GPU; neither is ever undone */
+    atomic_bool joined;
+    struct driver driver;
+    _Atomic uint32_t gpu_count;
+    struct gpu *gpus[GPU_LIMIT];
+
+    /* The pump's. */
+    struct list waiting; /* copies that have bytes not yet in a stream */
+    uint64_t running;    /* copies whose end nobody has been told of */
+    struct reason warned;
+    struct cuda_counters counters;
+};
+
+/* The `memory_data` of a region. */
+struct cuda_region {
+    struct gpu *gpu; /* NULL for a peer's */
+    bool managed;
+    struct buffer description, fds; /* ours, once exported */
+    struct import *import;          /* a peer's */
+};
+
+static inline struct cuda *cuda_of(struct keeper *keeper)
+{
+    return CONTAINER_OF(keeper, struct cuda, keeper);
+}
+
+/* ---- keeper.c ---- */
+
+/* KVF_ERR_MISSING unless the application has loaded the driver and started it. Any thread. */
+int cuda_join(struct cuda *cuda, struct reason *reason);
+/* Logs why a slower path is taken, unless that is what it logged last. */
+void cuda_warn(struct cuda *cuda, const char *consequence, const struct reason *cause);
+
+/* ---- gpu.c ---- */
+
+/* With no context, it takes the device's primary one. May block. */
+int gpu_open(struct cuda *cuda, int ordinal, CUcontext context, struct gpu **gpu,
+             struct reason *reason);
+void gpu_close(struct gpu *gpu);
+struct memory_place gpu_locate(const struct driver *driver, CUdevice device);
+
+/* ---- share.c ---- */
+
+int cuda_export(struct keeper *keeper, struct region *region, struct buffer *description,
+                struct buffer *fds, struct reason *reason);
+int cuda_import(struct keeper *keeper, struct region *region, struct reader *description,
+                const int *fds, size_t fd_count, struct reason *reason);
+void cuda_unshare(struct cuda *cuda, struct cuda_region *data);
+/* Where this GPU's kernels find a region, ours or a peer's; 0 if they cannot. */
+CUdeviceptr region_on_gpu(const struct region *region, const struct gpu *gpu);
+
+/* ---- staging.c ---- */
+
+/* Gives the address of a copy's staging, or of its twin, for the GPU whose context is current. */
+int staging_pin(struct cuda *cuda, struct gpu *gpu, const struct copy *copy, CUdeviceptr *address,
+                struct reason *reason);
+/* Pinned memory that stands in for a staging that cannot be pinned, or NULL. The CPU copies
+ * between the two. */
+char *staging_twin(const struct staging *staging);
+
+/* ---- copy.c ---- */
+
+void cuda_copy_start(struct keeper *keeper, struct copy *copy);
+bool cuda_copy_ended(struct keeper *keeper, struct copy *copy);
+uint64_t cuda_direct_size(struct keeper *keeper, const struct walk *walk);
+
+/* ---- image.c, which the build writes ---- */
+
+extern const unsigned char kernel_binaries[], kernel_ptx[];

@@ -1,0 +1,45 @@
+/* What the host tells the copy kernel. Plain data, for C and CUDA.
+ *
+ * One launch copies a part of a walk's stream. Its table has the strips or ranges of that part
+ * alone, and the slices of the page lists that they need, so the GPU keeps nothing of a plan. */
+#pragma once
+
+#include "layout/strip.h"
+
+#define KERNEL_NAME "kvferry_copy"
+#define KERNEL_THREADS 512 /* in a block */
+#define KERNEL_BLOCKS_PER_PROCESSOR 2
+#define KERNEL_WIDTH 16 /* bytes in the widest access */
+#define KERNEL_DEPTH 8  /* accesses that a thread has in flight */
+
+/* Arguments are limited to 4 KiB in all. */
+#define LAUNCH_TABLE_SIZE 3584
+
+struct kernel_range {
+    uint64_t position;
+    uint64_t address[2]; /* by side */
+};
+
+struct kernel_strip {
+    struct stretch stretch; /* its offsets are addresses */
+    struct strip strip;
+    uint64_t pages[2]; /* turns an index in a side's page list into one in the table's pages */
+};
+
+struct launch {
+    uint64_t position, size; /* in the stream */
+    uint64_t staging;        /* the address of the byte at `position` */
+    uint64_t table;          /* its address, or 0 if it is in `small_table` */
+    struct cut cut;
+    uint32_t strip_count, range_count; /* one is 0; after the strips come the pages */
+    uint32_t staged[2];                /* whether a side is the staging */
+    uint32_t width;                    /* of an access; it divides every address and size */
+    uint32_t team_shift;               /* 2 to this many threads share a cell */
+    uint64_t small_table[LAUNCH_TABLE_SIZE / sizeof(uint64_t)];
+};
+
+/* The stream is dealt out to teams in cells of this many bytes. */
+STRIP_FUNCTION uint64_t launch_cell_size(const struct launch *launch)
+{
+    return (uint64_t)(KERNEL_WIDTH * KERNEL_DEPTH) << launch->team_shift;
+}

@@ -1,0 +1,73 @@
+/* What GPU-direct RDMA needs from the CUDA driver. */
+#include "memory/cuda/gpu.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static bool can_flush(const struct gpu *gpu)
+{
+    return driver_attribute(gpu->driver, gpu->device,
+                            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST;
+}
+
+int cuda_dmabuf(struct keeper *keeper, const struct region *region, uint64_t *offset,
+                struct reason *reason)
+{
+    const struct driver *driver = &cuda_of(keeper)->driver;
+    const struct cuda_region *data = region->memory_data;
+    struct gpu *gpu = data->gpu;
+    if (data->managed)
+        return refuse(reason, KVF_ERR_TRANSPORT, "managed memory moves, so a NIC cannot reach it");
+    if (gpu->needs_flush && !can_flush(gpu))
+        return refuse(reason, KVF_ERR_TRANSPORT,
+                      "GPU %d neither orders nor flushes what a NIC writes", gpu->ordinal);
+    gpu->nic_reaches = true; /* through nvidia-peermem, if not through this */
+    if (!driver->MemGetHandleForAddressRange ||
+        !driver_attribute(driver, gpu->device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED))
+        return refuse(reason, KVF_ERR_MISSING,
+                      "GPU %d gives no dma-buf; that takes NVIDIA's open kernel modules and Linux "
+                      "5.12",
+                      gpu->ordinal);
+
+    /* The region's own range, since the "allocation" of mapped memory is just one chunk. */
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    CUdeviceptr address = device_address(region->base);
+    *offset = address % page;
+    int fd = -1;
+    struct visit visit;
+    CUresult status = driver_enter(driver, gpu->context, &visit);
+    if (status == CUDA_SUCCESS) {
+        status = driver->MemGetHandleForAddressRange(&fd, address - *offset,
+                                                     round_up(*offset + region->size, page),
+                                                     CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+        driver_leave(driver, &visit);
+    }
+    if (status != CUDA_SUCCESS)
+        return driver_check(driver, status, "export the GPU region as a dma-buf", reason);
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    return fd;
+}
+
+int cuda_flush(struct keeper *keeper, struct reason *reason)
+{
+    struct cuda *cuda = cuda_of(keeper);
+    const struct driver *driver = &cuda->driver;
+    for (uint32_t i = 0; i < cuda->gpu_count; i++) {
+        const struct gpu *gpu = cuda->gpus[i];
+        if (!gpu->needs_flush || !gpu->nic_reaches)
+            continue;
+        struct visit visit;
+        CUresult status = driver_enter(driver, gpu->context, &visit);
+        if (status == CUDA_SUCCESS) {
+            status =
+                driver->FlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                                 CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+            driver_leave(driver, &visit);
+        }
+        if (status != CUDA_SUCCESS)
+            return driver_check(driver, status, "flush a NIC's writes to the GPU", reason);
+        cuda->counters.flushes++;
+    }
+    return 0;
+}
