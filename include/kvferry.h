@@ -32,8 +32,9 @@ extern "C" {
 #define KVF_MAX_REGIONS 65536  /* in one engine */
 #define KVF_MAX_SPANS 1024     /* in one call, and in one receiving transfer */
 #define KVF_MAX_PAGES 16777216 /* in one transfer */
-#define KVF_MAX_RANGES 4194304 /* in one raw read or write */
+#define KVF_MAX_RANGES 2097152 /* in one raw read or write */
 #define KVF_MAX_NOTICE 4096    /* bytes in a notice */
+#define KVF_MAX_CALL 4194304   /* bytes in a request or a reply */
 #define KVF_MESSAGE_SIZE 512   /* bytes in an error or log message, with its NUL */
 
 /* ---- Errors ---- */
@@ -147,7 +148,7 @@ KVF_API void kvf_engine_close(kvf_engine *engine);
 /* "host:port" as bound, for the other side's kvf_connect(). Lasts as long as the engine. */
 KVF_API const char *kvf_engine_address(const kvf_engine *engine);
 
-/* A descriptor that turns readable when a transfer changes state or a notice arrives.
+/* A descriptor that turns readable when a transfer changes state or a notice or request arrives.
  * Read 8 bytes to clear it, then poll. It belongs to the engine. */
 KVF_API int kvf_engine_fd(kvf_engine *engine);
 
@@ -327,7 +328,8 @@ typedef struct kvf_range {
 } kvf_range;
 
 /* Copy ranges from or to the peer that was at index `peer` in kvf_connect(). DONE means that the
- * bytes are visible where they went, and that any notice is queued at the peer. Never block. */
+ * bytes are visible where they went, and that any notice is queued at the peer. Never block.
+ * With `group` 0, `remote` is any host memory of this process: a way to and from a GPU. */
 KVF_API int kvf_read(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
                      size_t count, const kvf_options *options, kvf_transfer *transfer);
 KVF_API int kvf_write(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
@@ -336,6 +338,43 @@ KVF_API int kvf_write(kvf_engine *engine, kvf_group group, uint32_t peer, const 
 /* Takes the oldest notice into `notice`, which holds KVF_MAX_NOTICE bytes, and returns its size.
  * Blocks up to `timeout` seconds, then gives KVF_ERR_PENDING. */
 KVF_API int kvf_notice_read(kvf_engine *engine, void *notice, double timeout);
+
+/* ---- Requests: small messages over a link, for services such as the store. ---- */
+
+/* Sends a request to one peer of a group. DONE means that the reply is here. Never blocks. */
+KVF_API int kvf_call(kvf_engine *engine, kvf_group group, uint32_t peer, const void *request,
+                     uint64_t size, const kvf_options *options, kvf_transfer *transfer);
+
+/* Lends the reply of a call that is DONE, until the transfer is closed. */
+KVF_API int kvf_reply_get(kvf_engine *engine, kvf_transfer transfer, const void **reply,
+                          uint64_t *size);
+
+typedef struct kvf_request {
+    uint32_t struct_size;
+    uint32_t reserved; /* zero */
+    uint64_t id;       /* for kvf_reply(); 0 is no request, but says that `peer` has gone */
+    uint64_t peer;     /* one number for each link, never given out twice */
+    const void *bytes; /* lent until kvf_reply() */
+    uint64_t size;
+} kvf_request;
+
+/* Takes the oldest request. Blocks up to `timeout` seconds, then gives KVF_ERR_PENDING. */
+KVF_API int kvf_request_read(kvf_engine *engine, kvf_request *request, double timeout);
+
+/* Answers a request, once. It is no error if the caller has gone. Never blocks. */
+KVF_API int kvf_reply(kvf_engine *engine, uint64_t id, const void *reply, uint64_t size);
+
+/* ---- Pages to and from a flat buffer in host memory ----
+ * Its order follows neither page size nor strides: by span, then layer and part, row, head and
+ * element. An opaque page goes whole. */
+
+KVF_API int kvf_span_bytes(kvf_engine *engine, const kvf_span *spans, size_t count, uint64_t *size);
+
+/* `size` must be what kvf_span_bytes() gives. Never block. */
+KVF_API int kvf_gather(kvf_engine *engine, const kvf_span *spans, size_t count, void *buffer,
+                       uint64_t size, const kvf_options *options, kvf_transfer *transfer);
+KVF_API int kvf_scatter(kvf_engine *engine, const kvf_span *spans, size_t count, const void *buffer,
+                        uint64_t size, const kvf_options *options, kvf_transfer *transfer);
 
 /* ---- Results. One lasts until its handle is closed. ---- */
 
