@@ -31,14 +31,20 @@ endif
 subdir('lib/export')
 
 # A project that embeds kvferry wants the libraries alone.
-if not meson.is_subproject()
-  if get_option('tools') and fs.exists('lib/engine/complete')
-    subdir('bench')
-    subdir('examples')
-  endif
+if meson.is_subproject()
+  subdir_done()
+endif
 
-  check_dep = dependency('check', required: get_option('tests'))
-  if check_dep.found()
-    subdir('tests')
-  endif
+if get_option('python')
+  subdir('bench')
+  executable('kvferry-bench', dependencies: [bench_dep, kvferry_dep], install: true,
+             kwargs: in_package)
+elif get_option('tools') and fs.exists('lib/engine/complete')
+  subdir('bench')
+  subdir('examples')
+endif
+
+check_dep = dependency('check', required: get_option('tests'))
+if check_dep.found()
+  subdir('tests')
 endif

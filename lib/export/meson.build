@@ -25,6 +25,9 @@ if store_found
   }
 endif
 
+# A wheel cannot hold symbolic links, so there a file has no version in its name.
+placement = get_option('python') ? in_package : {'version': meson.project_version()}
+
 objcopy = find_program('objcopy')
 shared_libraries = []
 static_libraries = []
@@ -34,19 +37,11 @@ foreach export : exports
   header = files('../../include' / export['header'])
   version_script = meson.current_source_dir() / name + '.map'
 
-  # A wheel cannot hold symbolic links, so there the file has no version in its name.
-  placement = {'version': meson.project_version()}
-  link_args = ['-Wl,--version-script=' + version_script]
-  if get_option('python')
-    placement = {'install_dir': package_dir}
-    link_args += '-Wl,-rpath,$ORIGIN'
-  endif
-
   shared = shared_library(name,
     link_whole: export['internal'],
     link_with: shared_libraries,
     dependencies: export['dependencies'],
-    link_args: link_args,
+    link_args: '-Wl,--version-script=' + version_script,
     link_depends: version_script,
     override_options: ['b_lundef=false'],
     install: true,
@@ -76,14 +71,13 @@ foreach export : exports
 
   shared_libraries += shared
   static_libraries = [static] + static_libraries
-  if get_option('default_library') == 'static' and not get_option('python')
-    public_dep = declare_dependency(include_directories: public_headers,
-                                    link_with: static_libraries,
-                                    dependencies: [export['dependencies'], dependencies])
-  else
-    public_dep = declare_dependency(include_directories: public_headers,
-                                    link_with: shared_libraries)
-  endif
-  meson.override_dependency(name, public_dep)
-  set_variable(name.underscorify() + '_dep', public_dep)
+  variants = {
+    'shared': declare_dependency(include_directories: public_headers, link_with: shared_libraries),
+    'static': declare_dependency(include_directories: public_headers, link_with: static_libraries,
+                                 dependencies: [export['dependencies'], dependencies]),
+  }
+  chosen = variants.get(get_option('default_library'), variants['shared'])
+  meson.override_dependency(name, chosen)
+  set_variable(name.underscorify() + '_dep', chosen)
+  set_variable(name.underscorify() + '_variants', variants)
 endforeach

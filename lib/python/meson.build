@@ -1,5 +1,7 @@
-# The package has no extension module, so one wheel serves every Python 3.
-package_dir = import('python').find_installation().get_install_dir(pure: false) / 'kvferry'
+# The package has no extension module, so one wheel serves every Python 3. meson-python tags a wheel
+# that way, and still for one platform, if all is "pure" but a native program in bin/: see bench/.
+package_dir = import('python').find_installation().get_install_dir(pure: true) / 'kvferry'
+in_package = {'install_dir': package_dir, 'build_rpath': '$ORIGIN', 'install_rpath': '$ORIGIN'}
 
 install_subdir('kvferry',
   install_dir: package_dir,

@@ -1,0 +1,90 @@
+"""Each way to build and link the C library ends in a transfer."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from commands import OPTIONS, TINY_BENCH, run
+
+ARRIVED = "token 35 arrived as 42\n"
+USE_STORE = Path(__file__).with_name("use_store.c")
+
+# Only a build with the part names this.
+MARKS = {"rdma": b"libibverbs.so.1", "cuda": b"libcuda.so.1"}
+
+
+@pytest.fixture(scope="module")
+def builds(source, tmp_path_factory):
+    """Builds in one folder for each compiler, so that an option costs only what it changes."""
+    home = tmp_path_factory.mktemp("builds")
+
+    def build(compiler, *options):
+        folder = home / compiler
+        again = ["--reconfigure"] if folder.exists() else []
+        parts = [f"-D{part}=auto" for part in ("rdma", "cuda", "store")]
+        settings = dict(option.split("=", 1) for option in [*parts, *OPTIONS, *options])
+        options = [f"{name}={value}" for name, value in settings.items()]
+        run("meson", "setup", *again, "-Dtests=disabled", *options, folder, source, CC=compiler)
+        run("ninja", "-C", folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def prefix(builds, tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("prefix")
+    run("meson", "install", "-C", builds("gcc", f"-Dprefix={prefix}", "-Dlibdir=lib"))
+    return prefix
+
+
+def link_and_run(prefix, program, package, static):
+    query = ["pkg-config", "--cflags", "--libs", package, *(["--static"] if static else [])]
+    flags = run(*query, PKG_CONFIG_PATH=prefix / "lib/pkgconfig").split()
+    run("cc", program, *flags, "-static" if static else f"-Wl,-rpath,{prefix / 'lib'}")
+    assert ("libkvferry" in run("readelf", "--dynamic", "a.out")) != static
+    return run("./a.out")
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["shared", "static"])
+def test_pkg_config_links_a_program(source, prefix, static):
+    assert link_and_run(prefix, source / "examples/minimal.c", "kvferry", static) == ARRIVED
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["shared", "static"])
+def test_pkg_config_links_the_store(prefix, static):
+    if not (prefix / "include/kvferry_store.h").exists():
+        pytest.skip("the store is not built")
+    assert "struct_size" in link_and_run(prefix, USE_STORE, "kvferry-store", static)
+
+
+def test_the_installed_bench_finds_its_library(prefix):
+    assert "verified" in run(prefix / "bin/kvferry-bench", *TINY_BENCH)
+
+
+def test_a_meson_project_embeds_it_as_a_subproject(source, tmp_path):
+    shutil.copytree(source, "subprojects/kvferry")
+    shutil.copy(source / "examples/minimal.c", ".")
+    (tmp_path / "meson.build").write_text(
+        "project('user', 'c')\n"
+        "executable('user', 'minimal.c', dependencies: dependency('kvferry'))\n"
+    )
+    run("meson", "setup", "build", "--force-fallback-for=kvferry", "-Doptimization=0")
+    for kind in "shared", "static":
+        run("meson", "configure", "build", f"-Dkvferry:default_library={kind}")
+        run("ninja", "-C", "build", "user")
+        assert ("libkvferry" in run("readelf", "--dynamic", "build/user")) == (kind == "shared")
+        assert run("build/user") == ARRIVED
+
+
+@pytest.mark.parametrize("off", ["rdma", "cuda", "store", "rdma+cuda+store"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_optional_parts_can_be_left_out(builds, compiler, off):
+    parts = off.split("+")
+    folder = builds(compiler, *(f"-D{part}=disabled" for part in parts))
+    assert run(folder / "examples/minimal") == ARRIVED
+
+    library = (folder / "lib/export/libkvferry.so").read_bytes()
+    assert [part for part in parts if part in MARKS and MARKS[part] in library] == []
+    if "store" in parts:
+        assert "kvferry-store" not in run("meson", "introspect", "--installed", folder)
