@@ -163,11 +163,14 @@ static int check_alone(struct search *search, const struct item *item)
 
 static int check_pairs(struct search *search, struct item *const *items, size_t count)
 {
-    /* Neighbours first, so that a plain mistake is found before the budget is spent. */
-    for (size_t distance = 1; distance < count; distance++)
-        for (size_t i = 0; i + distance < count; i++)
-            if (boxes_meet(search, &items[i]->whole, &items[i + distance]->whole))
-                return refuse_overlap(search, items[i]->segment, items[i + distance]->segment);
+    /* Neighbours first, so that a plain mistake is found before the budget is spent. The last
+     * item of a period is a neighbour of the first. */
+    for (size_t distance = 1; distance <= count / 2; distance++)
+        for (size_t i = 0; i < count; i++) {
+            const struct item *a = items[i], *b = items[(i + distance) % count];
+            if (boxes_meet(search, &a->whole, &b->whole))
+                return refuse_overlap(search, a->segment, b->segment);
+        }
     return 0;
 }
 

@@ -120,6 +120,18 @@ static bool list_region_pairs(struct plan_pool *pool)
     return true;
 }
 
+/* The shares are all of one pool, and there is at least one. */
+static bool fill_pool(struct plan_pool *pool, const kvf_layout *const layouts[2],
+                      const struct share *shares, uint32_t count)
+{
+    for (int side = 0; side < 2; side++)
+        pool->rows_per_page[side] = layouts[side]->segments[shares->segment[side]].rows_per_page;
+    if (!fuse_pool(pool, layouts, shares, count))
+        return false;
+    measure(pool);
+    return list_region_pairs(pool);
+}
+
 /* `chosen` is room for all the shares. */
 static bool build_pool(struct plan *plan, uint32_t index, const kvf_layout *const layouts[2],
                        struct share *chosen)
@@ -129,28 +141,43 @@ static bool build_pool(struct plan *plan, uint32_t index, const kvf_layout *cons
     for (uint32_t i = 0; i < plan->share_count; i++)
         if (layouts[TARGET]->segments[plan->shares[i].segment[TARGET]].pool == index)
             chosen[count++] = plan->shares[i];
-    pool->rows_per_page[TARGET] = layouts[TARGET]->pools[index].rows_per_page;
-    pool->rows_per_page[SOURCE] =
-        count ? layouts[SOURCE]->segments[chosen->segment[SOURCE]].rows_per_page
-              : pool->rows_per_page[TARGET];
-    if (!count)
-        return true;
-    if (!fuse_pool(pool, layouts, chosen, count))
-        return false;
-    measure(pool);
-    return list_region_pairs(pool);
+    return !count || fill_pool(pool, layouts, chosen, count);
+}
+
+/* Its pools give nothing so far, but can be divided by. NULL: out of memory. */
+static struct plan *plan_create(const struct pool *pools, uint32_t pool_count, uint32_t most_shares)
+{
+    struct plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
+        return NULL;
+    /* One spare entry each, because an empty allocation may be NULL. */
+    plan->shares = calloc(most_shares + 1, sizeof *plan->shares);
+    plan->pools = calloc(pool_count + 1, sizeof *plan->pools);
+    if (!plan->shares || !plan->pools) {
+        plan_free(plan);
+        return NULL;
+    }
+    plan->pool_count = pool_count;
+    for (uint32_t i = 0; i < pool_count; i++)
+        for (int side = 0; side < 2; side++)
+            plan->pools[i].rows_per_page[side] = pools[i].rows_per_page;
+    return plan;
+}
+
+/* Gives the caller a plan, or frees it if `result` is an error. */
+static int hand_over(struct plan *made, int result, struct plan **plan)
+{
+    if (result)
+        plan_free(made);
+    else
+        *plan = made;
+    return result;
 }
 
 static int fill_plan(struct plan *plan, const kvf_layout *const layouts[2],
                      const struct share *shares, uint32_t count, struct reason *reason)
 {
-    /* One spare entry each, because an empty allocation may be NULL. */
-    plan->shares = calloc(count + 1, sizeof *shares);
-    plan->pools = calloc(layouts[TARGET]->pool_count + 1, sizeof *plan->pools);
-    if (!plan->shares || !plan->pools)
-        return refuse_memory(reason);
     plan->share_count = count;
-    plan->pool_count = layouts[TARGET]->pool_count;
     if (count)
         memcpy(plan->shares, shares, count * sizeof *shares);
     qsort(plan->shares, count, sizeof *shares, compare_shares);
@@ -173,13 +200,78 @@ int plan_build(const kvf_layout *sender, const kvf_layout *receiver, const struc
     if (count > sender->segment_count + receiver->segment_count)
         return reject(reason, "the plan has %u shares for only %u segments", count,
                       sender->segment_count + receiver->segment_count);
-    struct plan *made = calloc(1, sizeof *made);
-    int result = made ? fill_plan(made, layouts, shares, count, reason) : refuse_memory(reason);
-    if (result)
-        plan_free(made);
-    else
-        *plan = made;
-    return result;
+    struct plan *made = plan_create(receiver->pools, receiver->pool_count, count);
+    if (!made)
+        return refuse_memory(reason);
+    return hand_over(made, fill_plan(made, layouts, shares, count, reason), plan);
+}
+
+/* Lays out at *bytes the flat twins of a part's segments, whose heads lie side by side. */
+static bool flatten_part(struct segment *twins, uint32_t count, uint64_t rows, uint64_t *bytes)
+{
+    uint64_t head_bytes = (uint64_t)twins->elements * twins->element_size, row_bytes = 0, size;
+    for (uint32_t i = 0; i < count; i++) {
+        twins[i].offset = *bytes + row_bytes;
+        row_bytes += twins[i].heads * head_bytes;
+    }
+    for (struct segment *twin = twins; twin < twins + count; twin++) {
+        twin->region = 0;
+        twin->page_stride = 0;
+        twin->row_stride = row_bytes;
+        twin->head_stride = head_bytes;
+        twin->element_stride = twin->elements > 1 ? twin->element_size : 0;
+    }
+    return checked_multiply(rows, row_bytes, &size) && checked_add(*bytes, size, bytes) &&
+           *bytes <= OFFSET_LIMIT;
+}
+
+/* `twins` is a layout with room for all segments, of which only those are used. */
+static int fill_flat(struct plan *plan, const kvf_layout *layout, const struct pool *pool,
+                     kvf_layout *twins, const struct extent *extent, enum side flat,
+                     uint64_t *bytes, struct reason *reason)
+{
+    uint64_t rows = extent->row_end - extent->row_begin;
+    uint64_t page_rows = round_up(rows, pool->opaque ? pool->rows_per_page : 1);
+    if (!rows || rows > UINT32_MAX || page_rows > UINT32_MAX)
+        return refuse(reason, KVF_ERR_LIMIT, "a flat buffer holds 1 to %u rows, not %" PRIu64,
+                      UINT32_MAX, rows);
+    struct segment *segments = twins->segments;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < layout->segment_count; i++) {
+        const struct segment *segment = &layout->segments[i];
+        if (&layout->pools[segment->pool] != pool || segment->layer < extent->layer_begin ||
+            segment->layer >= extent->layer_end)
+            continue;
+        plan->shares[count] = (struct share){{i, i}, segment->first_head, segment->heads};
+        plan->shares[count].segment[flat] = count;
+        segments[count] = *segment;
+        segments[count++].rows_per_page = (uint32_t)page_rows;
+    }
+    *bytes = 0;
+    for (uint32_t first = 0, next = 0; first < count; first = next) {
+        while (next < count && !segment_compare(&segments[first], &segments[next]))
+            next++;
+        bool opaque = segments[first].flags & KVF_SEGMENT_OPAQUE;
+        if (!flatten_part(&segments[first], next - first, opaque ? page_rows : rows, bytes))
+            return refuse(reason, KVF_ERR_LIMIT, "%" PRIu64 " rows take more than 256 TiB", rows);
+    }
+    const kvf_layout *layouts[2] = {layout, layout};
+    layouts[flat] = twins;
+    plan->share_count = count;
+    return !count || fill_pool(plan->pools, layouts, plan->shares, count) ? 0
+                                                                          : refuse_memory(reason);
+}
+
+int plan_flat(const kvf_layout *layout, const struct pool *pool, const struct extent *extent,
+              enum side flat, struct plan **plan, uint64_t *bytes, struct reason *reason)
+{
+    kvf_layout twins = {.segments = calloc(layout->segment_count, sizeof(struct segment))};
+    struct plan *made = plan_create(pool, 1, layout->segment_count);
+    int result = made && twins.segments
+                     ? fill_flat(made, layout, pool, &twins, extent, flat, bytes, reason)
+                     : refuse_memory(reason);
+    free(twins.segments);
+    return hand_over(made, result, plan);
 }
 
 void plan_free(struct plan *plan)

@@ -68,6 +68,13 @@ int plan_build(const kvf_layout *sender, const kvf_layout *receiver, const struc
                uint32_t count, struct plan **plan, struct reason *reason);
 void plan_free(struct plan *plan);
 
+/* A plan between one pool of a layout and a flat buffer that holds just `extent`, in the order
+ * layer, part, row, head, element. An opaque segment has its rows rounded up to whole pages.
+ * `flat` says which side the buffer is, and *bytes is its size. Walk plan->pools[0] over the same
+ * extent: the flat side has one region, and one page, number 0, that begins at the first row. */
+int plan_flat(const kvf_layout *layout, const struct pool *pool, const struct extent *extent,
+              enum side flat, struct plan **plan, uint64_t *bytes, struct reason *reason);
+
 /* Whether two plans for one receiver's layout fill the same heads of the same segments. */
 bool plan_fills_same(const struct plan *a, const struct plan *b);
 

@@ -96,3 +96,45 @@ const char *oracle_check(const struct scene *scene, const struct scene_rank *rec
     }
     return wrong ? words : NULL;
 }
+
+/* Negative if the part of `a` comes before that of `b`. */
+static int compare_parts(const kvf_segment *a, const kvf_segment *b)
+{
+    return a->layer != b->layer ? (a->layer < b->layer ? -1 : 1) : strcmp(a->part, b->part);
+}
+
+static uint64_t flat_rows(const struct scene_pool *pool, const kvf_segment *segment)
+{
+    if (strcmp(segment->pool, pool->name) != 0 || segment->layer < pool->layer_begin ||
+        segment->layer >= pool->layer_end)
+        return 0;
+    uint64_t rows = pool->row_end - pool->row_begin;
+    while (segment->flags & KVF_SEGMENT_OPAQUE && rows % segment->rows_per_page)
+        rows++;
+    return rows;
+}
+
+uint64_t oracle_flatten(const struct scene_pool *pool, const struct scene_rank *rank,
+                        uint8_t *bytes)
+{
+    const kvf_segment *end = rank->segments + rank->segment_count;
+    uint64_t size = 0;
+    for (const kvf_segment *segment = rank->segments; segment < end; segment++) {
+        kvf_segment flat = *segment;
+        flat.offset = flat.row_stride = flat.element_stride = 0;
+        flat.head_stride = (uint64_t)flat.elements * flat.element_size;
+        for (const kvf_segment *other = rank->segments; other < end; other++) {
+            uint64_t width = (uint64_t)other->heads * other->elements * other->element_size;
+            int order = compare_parts(other, segment);
+            flat.row_stride += order ? 0 : width;
+            if (order < 0)
+                flat.offset += width * flat_rows(pool, other);
+            else if (!order && other->first_head < segment->first_head)
+                flat.offset += width;
+        }
+        for (uint64_t row = 0; row < flat_rows(pool, segment) && bytes; row++)
+            write_row(&flat, pool->row_begin + row, bytes + flat.offset + row * flat.row_stride);
+        size += flat_rows(pool, segment) * flat.heads * flat.head_stride;
+    }
+    return size;
+}

@@ -7,6 +7,11 @@
 /* Puts the request's values in the senders' pages, and noise in all other bytes of both sides. */
 void oracle_prepare(struct scene *scene);
 
+/* What a flat buffer of one pool of the request holds for this rank. Returns its size, and fills
+ * `bytes` unless it is NULL. It does not leave out optional segments. */
+uint64_t oracle_flatten(const struct scene_pool *pool, const struct scene_rank *rank,
+                        uint8_t *bytes);
+
 /* NULL if a receiver holds the request's values, and its own noise in every other byte.
  * Otherwise the first wrong byte in words, which last until the thread's next call. */
 const char *oracle_check(const struct scene *scene, const struct scene_rank *receiver);

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#define SCENES 400
+#define SCENES 1000
 #define LIST_LIMIT 9
 
 enum way { PACKED, DIRECT_BLOCKS, DIRECT_RUNS, LOCATED, WAYS };
@@ -283,6 +283,63 @@ START_TEST(random_layouts_move_every_wanted_byte_and_no_other)
 }
 END_TEST
 
+/* Copies one pool of the request to or from a flat buffer, which must be as the oracle has it. */
+static void move_flat(struct random *random, const struct scene *scene, uint32_t index,
+                      const struct party *party, enum side flat)
+{
+    static const uint32_t only_page = 0;
+    const struct scene_pool *asked = &scene->pools[index];
+    const struct scene_pages *list = &party->rank->pages[index];
+    const struct pool *pool = layout_find_pool(party->own, asked->name);
+    struct extent extent = {asked->row_begin, asked->row_end, asked->layer_begin, asked->layer_end};
+    struct region buffer = {0}, *buffers[] = {&buffer};
+    struct reason reason;
+    struct plan *plan = NULL;
+    if (!pool || extent.row_begin == extent.row_end)
+        return;
+    REQUIRE(!plan_flat(party->own, pool, &extent, flat, &plan, &buffer.size, &reason));
+    REQUIRE(buffer.size == oracle_flatten(asked, party->rank, NULL));
+    uint8_t *expected = malloc(buffer.size + 1), *gathered = calloc(buffer.size + 1, 1);
+    REQUIRE(expected && gathered);
+    oracle_flatten(asked, party->rank, expected);
+    buffer.base = (char *)(flat == SOURCE ? expected : gathered);
+
+    struct walk walk;
+    struct walk_side sides[2];
+    sides[flat] = (struct walk_side){extent.row_begin, &only_page, buffers};
+    sides[!flat] = (struct walk_side){list->first_row, list->pages, party->pointers};
+    REQUIRE(walk_of_pages(&walk, plan->pools, &extent, sides) && walk.bytes == buffer.size);
+    copy_walk(random, &walk, WALK_BOTH, PACKED, NULL);
+    REQUIRE(!memcmp(buffer.base, expected, buffer.size));
+    free(expected);
+    free(gathered);
+    plan_free(plan);
+}
+
+START_TEST(a_flat_buffer_holds_layers_parts_rows_and_heads_in_order)
+{
+    static struct party sender, receiver;
+    struct random random = {test_seed()};
+    for (int round = 0; round < SCENES; round++) {
+        struct scene *scene = scene_create(&random);
+        struct scene_rank *rank = &scene->receivers[random_below(&random, scene->receiver_count)];
+        for (uint32_t i = 0; i < rank->segment_count; i++)
+            rank->segments[i].flags &= KVF_SEGMENT_OPAQUE;
+        oracle_prepare(scene);
+        party_open(&sender, &scene->senders[0]);
+        party_open(&receiver, rank);
+        for (uint32_t i = 0; i < scene->pool_count; i++) {
+            move_flat(&random, scene, i, &sender, TARGET);
+            move_flat(&random, scene, i, &receiver, SOURCE);
+        }
+        REQUIRE(!oracle_check(scene, rank));
+        party_close(&sender);
+        party_close(&receiver);
+        scene_destroy(scene);
+    }
+}
+END_TEST
+
 START_TEST(the_oracle_notices_a_missing_transfer_and_a_stray_byte)
 {
     struct random random = {test_seed()};
@@ -340,6 +397,7 @@ TCase *property_cases(void)
 {
     TCase *cases = tcase_create("property");
     tcase_add_loop_test(cases, random_layouts_move_every_wanted_byte_and_no_other, 0, WAYS);
+    tcase_add_test(cases, a_flat_buffer_holds_layers_parts_rows_and_heads_in_order);
     tcase_add_test(cases, the_oracle_notices_a_missing_transfer_and_a_stray_byte);
     tcase_add_test(cases, raw_ranges_stream_in_their_order);
     return cases;
