@@ -224,7 +224,8 @@ static int issue_batch(struct cuda *cuda, struct gpu *gpu, struct copy *copy, st
     if (status != CUDA_SUCCESS)
         return driver_check(driver, status, "use the GPU's context", reason);
     CUdeviceptr staging = 0;
-    int result = copy->kind == COPY_DIRECT ? 0 : staging_pin(cuda, gpu, copy, &staging, reason);
+    int result =
+        copy->kind == COPY_DIRECT ? 0 : staging_pin(cuda, gpu, copy->staging, &staging, reason);
     if (result == 0) {
         status = by_kernel ? copy_by_kernel(cuda, gpu, copy, piece, staging)
                            : copy_by_calls(cuda, gpu, copy, piece);
@@ -240,8 +241,7 @@ static int issue_batch(struct cuda *cuda, struct gpu *gpu, struct copy *copy, st
 /* Issues what it can of a copy. Returns false if the rest must wait. */
 static bool issue(struct cuda *cuda, struct copy *copy, uint64_t *host_bytes)
 {
-    /* A frame is always filled, since a flow may send it whatever became of its move. */
-    if (copy->kind == COPY_DIRECT && copy->error->code != 0)
+    if (copy->error->code != 0) /* its move has failed, so the rest is of no use */
         copy->issued = copy->size;
     while (copy->issued < copy->size) {
         struct piece piece =

@@ -113,5 +113,5 @@ static inline CUdeviceptr device_address(const void *pointer)
 
 static inline void *device_pointer(CUdeviceptr address)
 {
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's type */
+    return (void *)(uintptr_t)address;
 }

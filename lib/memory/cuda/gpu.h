@@ -105,8 +105,8 @@ CUdeviceptr region_on_gpu(const struct region *region, const struct gpu *gpu);
 
 /* ---- staging.c ---- */
 
-/* Gives the address of a copy's staging, or of its twin, for the GPU whose context is current. */
-int staging_pin(struct cuda *cuda, struct gpu *gpu, const struct copy *copy, CUdeviceptr *address,
+/* Gives the address of a staging, or of its twin, for the GPU whose context is current. */
+int staging_pin(struct cuda *cuda, struct gpu *gpu, struct staging *staging, CUdeviceptr *address,
                 struct reason *reason);
 /* Pinned memory that stands in for a staging that cannot be pinned, or NULL. The CPU copies
  * between the two. */

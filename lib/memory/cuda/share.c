@@ -141,7 +141,6 @@ int cuda_export(struct keeper *keeper, struct region *region, struct buffer *des
             result = refuse_memory(reason);
         if (result < 0) {
             cuda_unshare(cuda, data);
-            cuda_warn(cuda, "a GPU region goes through staging on this host", reason);
             return result;
         }
     }

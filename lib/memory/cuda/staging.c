@@ -8,16 +8,11 @@ struct pinning {
     char *twin;      /* NULL if the staging itself is pinned */
 };
 
-static CUresult pin(struct cuda *cuda, const struct copy *copy, struct pinning *pinning)
+static CUresult pin(struct cuda *cuda, struct staging *staging, struct pinning *pinning)
 {
     const struct driver *driver = &cuda->driver;
-    struct staging *staging = copy->staging;
     unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     CUresult status = driver->MemHostRegister(staging->base, staging->size, flags);
-    /* A peer's ring may be mapped read-only. Nothing ever gathers into one. */
-    if (status != CUDA_SUCCESS && copy->kind == COPY_SCATTER)
-        status = driver->MemHostRegister(staging->base, staging->size,
-                                         flags | CU_MEMHOSTREGISTER_READ_ONLY);
     if (status == CUDA_SUCCESS)
         return status;
 
@@ -28,17 +23,16 @@ static CUresult pin(struct cuda *cuda, const struct copy *copy, struct pinning *
                                 CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
 }
 
-int staging_pin(struct cuda *cuda, struct gpu *gpu, const struct copy *copy, CUdeviceptr *address,
+int staging_pin(struct cuda *cuda, struct gpu *gpu, struct staging *staging, CUdeviceptr *address,
                 struct reason *reason)
 {
     const struct driver *driver = &cuda->driver;
-    struct staging *staging = copy->staging;
     if (!staging->memory_data) {
         struct pinning *pinning = calloc(1, sizeof(*pinning));
         if (!pinning)
             return refuse_memory(reason);
         pinning->gpu = gpu;
-        CUresult status = pin(cuda, copy, pinning);
+        CUresult status = pin(cuda, staging, pinning);
         if (status != CUDA_SUCCESS) {
             free(pinning);
             return driver_check(driver, status, "allocate pinned staging", reason);
