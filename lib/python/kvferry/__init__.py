@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ._engine import Engine, Group, explain_host
+from ._engine import Engine, explain_host
 from ._errors import (
     AbortedError,
     AuthError,
@@ -30,9 +30,11 @@ from ._errors import (
     SystemCallError,
     TransportError,
 )
+from ._group import Group
 from ._layout import Layout, explain
 from ._native import lib as _lib
 from ._regions import Region, alloc
+from ._requests import Call, Request
 from ._spans import Span
 from ._transfers import Receiving, Sending, State, Transfer
 from ._views import View
@@ -41,6 +43,7 @@ __all__ = [
     "AbortedError",
     "AuthError",
     "BusyError",
+    "Call",
     "ChecksumError",
     "ClosedError",
     "DeadlineError",
@@ -63,6 +66,7 @@ __all__ = [
     "ProtocolError",
     "Receiving",
     "Region",
+    "Request",
     "Sending",
     "Span",
     "StaleError",

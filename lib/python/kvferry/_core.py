@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import logging
 import os
 import signal
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from . import _native
@@ -53,6 +54,7 @@ class Core:
         self.gpus: tuple[int, ...] = ()  # those under the layout
         self.raw_gpus: tuple[int, ...] = ()  # those under any region
         self.read_only_pools: dict[str, str] = {}
+        self.buffers: dict[int, View] = {}  # of gathers and scatters that are open
         self._read_only: list[Held] = []
         self._regions: dict[int, Held] = {}
         self._layout_regions: list[int] = []
@@ -73,7 +75,16 @@ class Core:
             # Bounded, since the collector may get here holding a lock of `logging`.
             self._thread.join(2.0)
         del handle
-        self._regions, self._read_only = {}, []
+        self._regions, self._read_only, self.buffers = {}, [], {}
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[list[Owned]]:
+        """Keeps the kvf_engine, and so what it lends, allocated. The list has it meanwhile."""
+        holder = [self.handle]
+        try:
+            yield holder
+        finally:
+            holder.clear()
 
     def add_region(self, address: int, size: int, views: Sequence[View], flags: int) -> int:
         region = ctypes.c_uint64()

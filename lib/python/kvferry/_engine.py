@@ -1,4 +1,4 @@
-"""Engines, and the groups of senders that they connect to."""
+"""One rank's end of all its transfers."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from typing import Any
 from . import _native
 from ._arguments import Options, Tag, blob, optional_text, room_number, seconds, text, unsigned
 from ._core import LOG_LEVELS, Core, logger
-from ._errors import PENDING, ClosedError, InvalidError, LayoutError, LinkError
-from ._layout import Layout, account
-from ._native import MORE, MUST_EXIST, check, failure, lib, read_text, wait_in_slices
+from ._errors import PENDING, ClosedError, InvalidError, LayoutError
+from ._group import Group
+from ._layout import Layout
+from ._native import MORE, check, failure, lib, read_text, wait_in_slices
 from ._regions import Region
-from ._spans import Spans, pack_ranges, pack_spans
-from ._transfers import STATES, Receiving, Sending, State, Transfer
-from ._views import contiguous, extent
+from ._requests import Request, take_request
+from ._spans import Spans, pack_spans
+from ._transfers import STATES, Copying, Sending, State, Transfer
+from ._views import View, contiguous, extent
 
 
 class Engine:
@@ -187,7 +189,7 @@ class Engine:
             return State.FAILED
 
     def fileno(self) -> int:
-        """A descriptor that turns readable when a transfer changes state or a notice arrives.
+        """A descriptor that turns readable when a transfer changes state or a message arrives.
 
         Read 8 bytes to clear it, then poll. It belongs to the engine.
         """
@@ -200,6 +202,54 @@ class Engine:
             lambda time: lib.kvf_notice_read(self._core.handle, notice, time), timeout
         )
         return None if size == PENDING else notice.raw[: check(size)]
+
+    def read_request(self, timeout: float | None = 0.0) -> Request | None:
+        """The oldest request from a peer's Group.call(), or None after `timeout` seconds."""
+        return take_request(self._core, timeout)
+
+    def span_bytes(self, spans: Spans) -> int:
+        """The size of the flat buffer that gather() and scatter() need for these spans."""
+        packed, held = pack_spans(spans)
+        size = ctypes.c_uint64()
+        check(lib.kvf_span_bytes(self._core.handle, packed, len(held), size))
+        return size.value
+
+    def gather(
+        self,
+        spans: Spans,
+        buffer: Any,
+        *,
+        timeout: float | None = None,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Transfer:
+        """Copies pages to a host buffer: by span, then layer and part, row, head and element."""
+        options = Options(0, None, timeout, stream, event, self._core.gpus)
+        return self._copy(lib.kvf_gather, spans, contiguous(buffer, writable=True), options)
+
+    def scatter(
+        self,
+        spans: Spans,
+        buffer: Any,
+        *,
+        timeout: float | None = None,
+        stream: Any = None,
+        event: Any = None,
+    ) -> Transfer:
+        """Copies a host buffer, in the order of gather(), to pages."""
+        _, held = pack_spans(spans)
+        self._core.check_targets(held)
+        options = Options(0, None, timeout, stream, event, self._core.gpus)
+        return self._copy(lib.kvf_scatter, held, contiguous(buffer), options)
+
+    def _copy(self, start: Any, spans: Spans, buffer: View, options: Options) -> Transfer:
+        if buffer.gpu is not None:
+            raise InvalidError("the buffer is on a GPU; expected host memory")
+        packed, held = pack_spans(spans)
+        copying = Copying(self, self._core, buffer)
+        memory = (buffer.address, unsigned("the buffer's size", extent(buffer)))
+        check(start(self._core.handle, packed, len(held), *memory, options, copying._id))
+        return copying
 
     def stats(self) -> dict[str, Any]:
         """The engine's counters, histograms and peers."""
@@ -232,136 +282,6 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<kvferry.Engine at {self.address}>"
-
-
-class Group:
-    """The links to all ranks of a sending side. They heal by themselves until close()."""
-
-    def __init__(self, engine: Engine, addresses: Iterable[str] | str) -> None:
-        self._id = ctypes.c_uint64()
-        self._engine = engine
-        self._core = engine._core
-        self.addresses = (addresses,) if isinstance(addresses, str) else tuple(addresses)
-        names = [text("an address", address) for address in self.addresses]
-        pointers = (ctypes.c_char_p * len(names))(*names)
-        check(lib.kvf_connect(self._core.handle, pointers, len(names), self._id))
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Blocks until the links are up and the verdict is known, by default up to peer_timeout.
-
-        Raises LayoutError for a rejection, LinkError for a peer that could not be reached in that
-        time, and the built-in TimeoutError if none has failed yet.
-        """
-        code = wait_in_slices(
-            lambda time: lib.kvf_group_wait(self._core.handle, self._id, time),
-            self._engine._peer_timeout if timeout is None else timeout,
-            again=(PENDING, LinkError.code),
-        )
-        try:
-            check(code)
-        except LayoutError as error:
-            error.group = self
-            raise
-
-    def recv(
-        self,
-        room: int,
-        spans: Spans | None = None,
-        tag: Tag | None = None,
-        timeout: float | None = None,
-        must_exist: bool = False,
-        *,
-        last: bool = True,
-        stream: Any = None,
-        event: Any = None,
-    ) -> Receiving:
-        """Opens a room and claims rows. Either side may come first, unless it `must_exist`.
-
-        With no spans, or with last=False, more follow through Receiving.recv(). No page is written
-        before the work now in `stream` or `event`: by default, PyTorch's current stream.
-        """
-        core = self._core
-        room = room_number(room)
-        packed, held = pack_spans(spans)
-        if core.read_only_pools:
-            core.check_targets(held)
-        flags = (0 if last and spans is not None else MORE) | (MUST_EXIST if must_exist else 0)
-        options = None
-        if flags or core.gpus or tag is not None or not (timeout is stream is event is None):
-            options = Options(flags, tag, timeout, stream, event, core.gpus if held else ())
-        receiving = Receiving(self, core, room)
-        code = lib.kvf_recv(core.handle, self._id, room, packed, len(held), options, receiving._id)
-        if code < 0:
-            raise failure(code)
-        return receiving
-
-    def decline(self, room: int, tag: Tag | None = None) -> None:
-        """Tells the senders that this side wants nothing of a room, which frees their pages."""
-        check(lib.kvf_decline(self._core.handle, self._id, room_number(room), Options(0, tag)))
-
-    def read(
-        self,
-        ranges: Any,
-        peer: int = 0,
-        *,
-        notice: bytes | str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-        event: Any = None,
-    ) -> Transfer:
-        """Copies (local address, remote address, size) ranges from addresses[peer]."""
-        numbers = pack_ranges(ranges)
-        self._core.check_raw_targets(numbers)
-        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
-        return self._start_raw(lib.kvf_read, numbers, peer, options)
-
-    def write(
-        self,
-        ranges: Any,
-        peer: int = 0,
-        *,
-        notice: bytes | str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-        event: Any = None,
-    ) -> Transfer:
-        """Copies (local address, remote address, size) ranges to addresses[peer]."""
-        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
-        return self._start_raw(lib.kvf_write, pack_ranges(ranges), peer, options)
-
-    def _start_raw(self, start: Any, numbers: array[int], peer: int, options: Options) -> Transfer:
-        transfer = Transfer(self, self._core, None)
-        address, count = numbers.buffer_info()
-        peer = unsigned("peer", peer, 32)
-        check(start(self._core.handle, self._id, peer, address, count // 3, options, transfer._id))
-        return transfer
-
-    def explain(self, *, as_dict: bool = False) -> Any:
-        """What this rank takes from each sender and over which transport, or why it cannot."""
-        return account(
-            lambda *rest: lib.kvf_group_explain(self._core.handle, self._id, *rest), as_dict
-        )
-
-    def close(self) -> None:
-        """Drops the links. Transfers on them fail."""
-        with contextlib.suppress(ClosedError):
-            lib.kvf_group_close(self._core.handle, self._id)
-
-    def __enter__(self) -> Group:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        if self._id:
-            self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a group cannot be copied or pickled; pass its addresses")
-
-    def __repr__(self) -> str:
-        return f"<kvferry.Group of {', '.join(self.addresses)}>"
 
 
 def explain_host() -> dict[str, Any]:

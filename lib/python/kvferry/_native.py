@@ -104,6 +104,17 @@ class Want(ctypes.Structure):
     _fields_ = (("pool", c_char * (MAX_NAME + 1)), ("row_begin", u64), ("row_end", u64))
 
 
+class Request(Sized):
+    _fields_ = (
+        ("struct_size", u32),
+        ("reserved", u32),
+        ("id", u64),
+        ("peer", u64),
+        ("bytes", c_void_p),
+        ("size", u64),
+    )
+
+
 class TransferInfo(Sized):
     _fields_ = (
         ("struct_size", u32),
@@ -124,6 +135,7 @@ OPTIONS = struct.Struct("IIdPQPPPQ")
 
 _TEXT = (c_char_p, c_size_t)
 _RAW = (c_int, c_void_p, u64, u32, c_void_p, c_size_t, c_char_p, POINTER(u64))
+_FLAT = (c_int, c_void_p, c_char_p, c_size_t, c_void_p, u64, c_char_p, POINTER(u64))
 
 # The result, then the arguments.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -154,6 +166,13 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "kvf_read": _RAW,
     "kvf_write": _RAW,
     "kvf_notice_read": (c_int, c_void_p, c_char_p, c_double),
+    "kvf_call": (c_int, c_void_p, u64, u32, c_char_p, u64, c_char_p, POINTER(u64)),
+    "kvf_reply_get": (c_int, c_void_p, u64, POINTER(c_void_p), POINTER(u64)),
+    "kvf_request_read": (c_int, c_void_p, POINTER(Request), c_double),
+    "kvf_reply": (c_int, c_void_p, u64, c_char_p, u64),
+    "kvf_span_bytes": (c_int, c_void_p, c_char_p, c_size_t, POINTER(u64)),
+    "kvf_gather": _FLAT,
+    "kvf_scatter": _FLAT,
     "kvf_poll": (c_int, c_void_p, c_void_p, c_size_t, c_void_p),
     "kvf_poll_room": (c_int, c_void_p, u64),
     "kvf_wait": (c_int, c_void_p, u64, c_double),

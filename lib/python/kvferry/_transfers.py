@@ -13,6 +13,7 @@ from ._core import Core
 from ._errors import PENDING, ClosedError, Error, StaleError, make_error
 from ._native import MORE, SLICE, check, failure, lib, wait_in_slices
 from ._spans import Spans, pack_spans
+from ._views import View
 
 _Self = TypeVar("_Self", bound="Transfer")
 
@@ -163,8 +164,8 @@ class Transfer:
         raise TypeError("a transfer cannot be copied or pickled")
 
     def __repr__(self) -> str:
-        place = "of raw ranges" if self.room is None else f"in room {self.room}"
-        return f"<kvferry.{type(self).__name__} {place}>"
+        place = "" if self.room is None else f" in room {self.room}"
+        return f"<kvferry.{type(self).__name__}{place}>"
 
 
 class Sending(Transfer):
@@ -211,3 +212,22 @@ class Receiving(Transfer):
     ) -> None:
         """Adds pages. The room is claimed with the last of them."""
         self._add(spans, last, stream, event)
+
+
+class Copying(Transfer):
+    """A gather or a scatter."""
+
+    __slots__ = ()
+
+    def __init__(self, parent: object, core: Core, buffer: View) -> None:
+        super().__init__(parent, core, None)
+        # Not here, since the collector may free what an object holds before it closes the object.
+        core.buffers[id(self)] = buffer
+
+    def close(self) -> None:
+        super().close()
+        self._core.buffers.pop(id(self), None)
+
+    def __del__(self) -> None:
+        super().__del__()
+        self._core.buffers.pop(id(self), None)
