@@ -1,5 +1,7 @@
 #include "baseline.h"
 
+#include "memory_cuda.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,7 +79,10 @@ bool baseline_create(struct baseline *baseline, const struct cache *target)
 {
     const struct workload *workload = target->workload;
     *baseline = (struct baseline){.target = target};
-    if (!cache_create(&baseline->source, workload, SENDER, &memory_caller))
+    /* The source is never in kvf_alloc() memory, which may lack huge pages and flatter us. */
+    bool on_gpu = target->memory->copy;
+    if (!cache_create(&baseline->source, workload, SENDER,
+                      on_gpu ? target->memory : &memory_caller))
         return false;
 
     uint32_t shared = (uint32_t)smaller(baseline->source.heads, target->heads);
@@ -86,17 +91,16 @@ bool baseline_create(struct baseline *baseline, const struct cache *target)
             if (!add_pair(baseline, rank, head, shared))
                 return false;
 
-    if (target->memory->copy) {
-        cache_destroy(&baseline->source);
-        if (!cache_create(&baseline->source, workload, RECEIVER, target->memory))
-            return false;
-    }
+    if (on_gpu && !(cache_create(&baseline->twin, workload, RECEIVER, target->memory) &&
+                    cache_fill(&baseline->twin, CONTENT_DECOY)))
+        return false;
     return cache_fill(&baseline->source, CONTENT_DECOY);
 }
 
 void baseline_destroy(struct baseline *baseline)
 {
     cache_destroy(&baseline->source);
+    cache_destroy(&baseline->twin);
     free(baseline->runs);
 }
 
@@ -134,14 +138,36 @@ static bool copy_on_host(const struct baseline *baseline, int threads)
     return true;
 }
 
-bool baseline_copy(const struct baseline *baseline, int threads, double *seconds)
+static bool copy_runs_on_gpu(const struct baseline *baseline)
+{
+    const struct cache *source = &baseline->source, *target = baseline->target;
+    for (uint32_t i = 0; i < target->workload->layers * target->workload->parts; i++) {
+        const char *from = source->bytes + i * source->segment_stride;
+        char *to = target->bytes + i * target->segment_stride;
+        for (size_t j = 0; j < baseline->run_count; j++) {
+            const struct run *run = &baseline->runs[j];
+            if (!cuda_copy_later(to + run->to, from + run->from, run->size))
+                return false;
+        }
+    }
+    return cuda_wait();
+}
+
+static bool copy_on_gpu(const struct baseline *baseline, enum way way)
 {
     const struct cache *target = baseline->target;
+    bool ok = way == BASELINE_FIRST
+                  ? target->memory->copy(target->bytes, baseline->twin.bytes, target->size)
+                  : copy_runs_on_gpu(baseline);
+    return ok || fail("cannot copy on the GPU");
+}
+
+bool baseline_copy(const struct baseline *baseline, enum way way, double *seconds)
+{
     double start = wall_seconds();
-    bool ok = target->memory->copy
-                  ? target->memory->copy(target->bytes, baseline->source.bytes, target->size) ||
-                        fail("cannot copy on the GPU")
-                  : copy_on_host(baseline, threads);
+    bool ok = baseline->target->memory->copy
+                  ? copy_on_gpu(baseline, way)
+                  : copy_on_host(baseline, way == BASELINE_FIRST ? 1 : 2);
     *seconds = wall_seconds() - start;
     return ok;
 }

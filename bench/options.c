@@ -27,6 +27,7 @@ const char usage[] =
     "  --transport NAME      auto (default), shm, tcp or rdma\n"
     "  --memory KIND         caller (default), shared (from kvf_alloc) or cuda\n"
     "  --gpu S[/R]           index of the GPU (0)\n"
+    "  --gpu-share PERCENT   of the GPU that the copy kernel may take (10)\n"
     "  --devices S[/R]       RDMA devices, as mlx5_0,mlx5_1 (all)\n"
     "  --gid GID             RDMA GID index, interface or subnet\n"
     "  --queue-pairs N       on each RDMA rail\n"
@@ -46,15 +47,20 @@ const char usage[] =
     "  --help, --version\n";
 
 static const struct option flags[] = {
-    {"runs", 1, NULL, 'r'},        {"size", 1, NULL, 's'},         {"model", 1, NULL, 'm'},
-    {"tokens", 1, NULL, 'n'},      {"tp", 1, NULL, 't'},           {"page-size", 1, NULL, 'p'},
-    {"order", 1, NULL, 'o'},       {"transport", 1, NULL, 'T'},    {"memory", 1, NULL, 'M'},
-    {"gpu", 1, NULL, 'G'},         {"devices", 1, NULL, 'd'},      {"gid", 1, NULL, 'g'},
-    {"queue-pairs", 1, NULL, 'q'}, {"copy-threads", 1, NULL, 'C'}, {"staging", 1, NULL, 'S'},
-    {"checksum", 0, NULL, 'x'},    {"encrypt", 0, NULL, 'e'},      {"listen", 1, NULL, 'l'},
-    {"connect", 1, NULL, 'c'},     {"key-file", 1, NULL, 'k'},     {"insecure", 0, NULL, 'i'},
-    {"repeats", 1, NULL, 'R'},     {"json", 0, NULL, 'j'},         {"verbose", 0, NULL, 'v'},
-    {"help", 0, NULL, 'h'},        {"version", 0, NULL, 'V'},      {0},
+    {"runs", 1, NULL, 'r'},         {"size", 1, NULL, 's'},
+    {"model", 1, NULL, 'm'},        {"tokens", 1, NULL, 'n'},
+    {"tp", 1, NULL, 't'},           {"page-size", 1, NULL, 'p'},
+    {"order", 1, NULL, 'o'},        {"transport", 1, NULL, 'T'},
+    {"memory", 1, NULL, 'M'},       {"gpu", 1, NULL, 'G'},
+    {"gpu-share", 1, NULL, 'U'},    {"devices", 1, NULL, 'd'},
+    {"gid", 1, NULL, 'g'},          {"queue-pairs", 1, NULL, 'q'},
+    {"copy-threads", 1, NULL, 'C'}, {"staging", 1, NULL, 'S'},
+    {"checksum", 0, NULL, 'x'},     {"encrypt", 0, NULL, 'e'},
+    {"listen", 1, NULL, 'l'},       {"connect", 1, NULL, 'c'},
+    {"key-file", 1, NULL, 'k'},     {"insecure", 0, NULL, 'i'},
+    {"repeats", 1, NULL, 'R'},      {"json", 0, NULL, 'j'},
+    {"verbose", 0, NULL, 'v'},      {"help", 0, NULL, 'h'},
+    {"version", 0, NULL, 'V'},      {0},
 };
 
 struct list {
@@ -190,6 +196,8 @@ static bool parse_setting(struct settings *settings, int flag, const char *value
         return memory_named(value) || fail("\"%s\" is none of caller, shared and cuda", value);
     case 'q':
         return parse_count(value, 1, &settings->queue_pairs);
+    case 'U':
+        return parse_count(value, 1, &settings->gpu_share);
     case 'C':
         return parse_count(value, 1, &settings->copy_threads);
     case 'S':
@@ -204,7 +212,7 @@ static bool parse_flag(struct options *options, struct wishes *wishes, int flag,
 {
     if (strchr("rsmntpoR", flag))
         return parse_workload_flag(wishes, flag, value);
-    if (strchr("TMqCSxe", flag))
+    if (strchr("TMqCUSxe", flag))
         return parse_setting(&options->settings, flag, value);
 
     switch (flag) {

@@ -12,7 +12,7 @@ struct settings {
     uint32_t flags; /* KVF_ENGINE_CHECKSUM and KVF_ENGINE_ENCRYPT */
     uint32_t copy_threads;
     uint32_t queue_pairs;
-    uint32_t reserved;
+    uint32_t gpu_share;
     uint64_t staging_size;
 };
 

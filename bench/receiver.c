@@ -11,7 +11,7 @@ struct receiver {
     struct side side;
     struct baseline baseline;
     kvf_group groups[MOST_RANKS];
-    double *samples[3]; /* the transfer, then memcpy with one thread and with two */
+    double *samples[3]; /* the transfer, then each baseline */
     struct result *result;
 };
 
@@ -66,10 +66,15 @@ static bool run_rounds(struct receiver *receiver)
 {
     const struct workload *workload = receiver->result->workload;
     bool on_host = !receiver->side.cache.memory->copy;
+    double *first = receiver->samples[1], *second = receiver->samples[2];
     for (uint32_t room = 0; room <= workload->repeats; room++) {
         report_progress(workload, room);
-        if (!baseline_copy(&receiver->baseline, 1, &receiver->samples[1][room]) ||
-            (on_host && !baseline_copy(&receiver->baseline, 2, &receiver->samples[2][room])) ||
+        /* A million calls into the CUDA driver take seconds, so one timed round stands for all. */
+        bool both = on_host || room <= 1;
+        if (!both)
+            second[room] = second[1];
+        if (!baseline_copy(&receiver->baseline, BASELINE_FIRST, &first[room]) ||
+            (both && !baseline_copy(&receiver->baseline, BASELINE_SECOND, &second[room])) ||
             !transfer(receiver, room, &receiver->samples[0][room]) ||
             !cache_verify(&receiver->side.cache))
             return false;
@@ -98,7 +103,7 @@ static bool summarize(struct receiver *receiver)
     result->p50 = percentile(receiver->samples[0], workload->repeats, 50);
     result->p99 = percentile(receiver->samples[0], workload->repeats, 99);
     for (int i = 0; i < 2; i++)
-        result->memcpy_p50[i] = percentile(receiver->samples[1 + i], workload->repeats, 50);
+        result->baseline_p50[i] = percentile(receiver->samples[1 + i], workload->repeats, 50);
 
     /* The counters move between two calls, so the text may have grown. */
     for (size_t capacity = 16384;; capacity *= 2) {

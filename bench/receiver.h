@@ -8,9 +8,9 @@ struct result {
     char transport[16];
     uint64_t run_count;
     double p50, p99;
-    double memcpy_p50[2];  /* with one thread and two; the second is 0 on a GPU */
-    double cpu_seconds[2]; /* by role, for all the repeats */
-    char *stats;           /* rank 0's kvf_stats() as JSON, for the caller to free */
+    double baseline_p50[2]; /* by way */
+    double cpu_seconds[2];  /* by role, for all the repeats */
+    char *stats;            /* rank 0's kvf_stats() as JSON, for the caller to free */
 };
 
 /* Has the sender at `address` send one workload again and again, and measures that. */

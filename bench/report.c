@@ -67,6 +67,11 @@ static uint64_t mean_run(const struct result *result)
     return workload_bytes(result->workload) / result->run_count;
 }
 
+static bool on_gpu(const struct options *options)
+{
+    return memory_named(options->settings.memory) == &memory_cuda;
+}
+
 static void print_heading(const struct options *options)
 {
     const struct workload *last = &options->workloads[options->workload_count - 1];
@@ -78,7 +83,8 @@ static void print_heading(const struct options *options)
                to->page_size);
     printf("; every byte verified\n");
     printf("%-19s %9s %9s %4s %7s %8s %8s %8s %7s %5s %7s %5s\n", "workload", "run", "size", "via",
-           "GB/s", "p50 ms", "p99 ms", "CPU s/GB", "memcpy", "ratio", "2 thr.", "ratio");
+           "GB/s", "p50 ms", "p99 ms", "CPU s/GB", on_gpu(options) ? "1 copy" : "memcpy", "ratio",
+           on_gpu(options) ? "by run" : "2 thr.", "ratio");
 }
 
 void report_row(const struct options *options, const struct result *result, bool first)
@@ -89,9 +95,9 @@ void report_row(const struct options *options, const struct result *result, bool
            size_label(mean_run(result)).text, size_label(workload_bytes(result->workload)).text,
            result->transport, rate(result, result->p50), result->p50 * 1e3, result->p99 * 1e3,
            cpu_per_gigabyte(result));
-    for (int i = 0; i < 2 && result->memcpy_p50[i] > 0; i++)
-        printf(" %7.2f %5.2f", rate(result, result->memcpy_p50[i]),
-               result->memcpy_p50[i] / result->p50);
+    for (int i = 0; i < 2; i++)
+        printf(" %7.2f %5.2f", rate(result, result->baseline_p50[i]),
+               result->baseline_p50[i] / result->p50);
     printf("\n");
     fflush(stdout);
 }
@@ -104,9 +110,10 @@ static void print_json_side(const char *name, const struct result *result, enum 
            name, side->ranks, side->page_size, order_name(side), result->cpu_seconds[role]);
 }
 
-static void print_json_result(const struct result *result)
+static void print_json_result(const struct options *options, const struct result *result)
 {
-    static const char *const baselines[] = {"memcpy", "memcpy_two_threads"};
+    static const char *const baselines[2][2] = {{"memcpy", "memcpy_two_threads"},
+                                                {"contiguous_copy", "copy_per_run"}};
     const struct workload *workload = result->workload;
     printf("  {\n    \"workload\": \"%s\", \"tokens\": %" PRIu32 ", \"bytes\": %" PRIu64
            ", \"run_bytes\": %" PRIu64 ", \"repeats\": %" PRIu32 ",\n",
@@ -118,9 +125,10 @@ static void print_json_result(const struct result *result)
            "\"p99_ms\": %.6g, \"cpu_s_per_gb\": %.6g,\n",
            result->transport, rate(result, result->p50), result->p50 * 1e3, result->p99 * 1e3,
            cpu_per_gigabyte(result));
-    for (int i = 0; i < 2 && result->memcpy_p50[i] > 0; i++)
-        printf("    \"%s\": {\"gb_per_s\": %.6g, \"ratio\": %.6g},\n", baselines[i],
-               rate(result, result->memcpy_p50[i]), result->memcpy_p50[i] / result->p50);
+    for (int i = 0; i < 2; i++)
+        printf("    \"%s\": {\"gb_per_s\": %.6g, \"ratio\": %.6g},\n",
+               baselines[on_gpu(options)][i], rate(result, result->baseline_p50[i]),
+               result->baseline_p50[i] / result->p50);
     printf("    \"stats\": %s\n  }", result->stats);
 }
 
@@ -129,7 +137,7 @@ void report_json(const struct options *options, const struct result *results, si
     printf("{\"version\": \"%s\", \"memory\": \"%s\", \"results\": [\n", kvf_version(),
            options->settings.memory);
     for (size_t i = 0; i < count; i++) {
-        print_json_result(&results[i]);
+        print_json_result(options, &results[i]);
         printf(i + 1 < count ? ",\n" : "\n");
     }
     printf("]}\n");

@@ -10,6 +10,7 @@ bool side_open(struct side *side, const struct workload *workload, enum role rol
     config.staging_size = settings->staging_size;
     config.copy_threads = settings->copy_threads;
     config.queue_pairs = settings->queue_pairs;
+    config.gpu_share = settings->gpu_share;
     config.devices = options->devices[role];
     config.gid = options->gid;
 
