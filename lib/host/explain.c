@@ -20,6 +20,7 @@
 struct survey {
     struct buffer json;
     struct buffer problems; /* each followed by a comma */
+    struct buffer gpus;     /* of struct memory_place */
 };
 
 static void add_problem(struct survey *survey, const char *problem, const char *remedy)
@@ -109,16 +110,17 @@ int kvf_host_explain(char *text, size_t capacity)
     survey_feature(&survey, "io_uring", try_io_uring,
                    "allow the io_uring calls in the container's seccomp profile, and set `sysctl "
                    "kernel.io_uring_disabled=0`; transfers do not need it");
-    put_format(&survey.json, ", \"rdma\": ");
-    rdma_explain(&survey.json);
     put_format(&survey.json, ", \"cuda\": ");
     memory_explain_gpus(&survey.json, &survey.problems);
+    put_format(&survey.json, ", \"rdma\": ");
+    rdma_explain(&survey.json);
 
     put_format(&survey.json, ", \"problems\": [");
     if (survey.problems.size)
         put_bytes(&survey.json, survey.problems.data, survey.problems.size - 1);
     put_format(&survey.json, "]}");
-    survey.json.failed |= survey.problems.failed;
+    survey.json.failed |= survey.problems.failed || survey.gpus.failed;
+    buffer_free(&survey.gpus);
     buffer_free(&survey.problems);
     return publish(text_deliver(&survey.json, text, capacity, &reason), &reason);
 }

@@ -1,0 +1,157 @@
+"""Shows what this host offers, and the remedy for each problem.
+
+With a peer's address, it also tries every transport and RDMA port, and gives each one's rate or
+the reason that it failed. Rates need a listener there:
+
+    kvferry doctor --listen 0.0.0.0:7700 --key-file key    # on one host
+    kvferry doctor prefill-1:7700 --key-file key           # on the other
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import logging
+import signal
+from typing import Any
+
+import kvferry
+
+from . import probe
+from .output import print_table, printable
+
+Json = dict[str, Any]
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, up to 3600")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    role = parser.add_mutually_exclusive_group()
+    role.add_argument("peer", nargs="?", help="HOST:PORT of a listener, or of any engine")
+    role.add_argument("--listen", metavar="HOST:PORT", help="be the peer, until interrupted")
+    add = parser.add_argument
+    add("--key-file", metavar="FILE", help="the key that both share (default: $KVFERRY_KEY)")
+    add("--insecure", action="store_true", help="listen beyond loopback with no key")
+    add("--devices", metavar="NAME,...", help="RDMA devices or ports to use (default: all)")
+    add("--gid", help="RDMA GID index, interface or subnet (default: the most routable)")
+    add("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="for each link (5)")
+
+
+def _settings(args: argparse.Namespace) -> Json:
+    return {
+        "key_file": args.key_file,
+        "insecure": args.insecure,
+        "devices": args.devices,
+        "gid": args.gid,
+    }
+
+
+def _try_peer(args: argparse.Namespace, host: Json) -> list[Json]:
+    ports = [port["name"] for port in host["rdma"]["ports"] if port["usable"]]
+    # With no port to name, the transport itself says what is wrong.
+    rails = args.devices.split(",") if args.devices else ports or [None]
+    ways = [("shm", None), *(("rdma", rail) for rail in rails), ("tcp", None)]
+    return [
+        {"transport": transport, "rail": rail}
+        | probe.try_way(
+            args.peer, args.timeout, _settings(args) | {"transport": transport, "devices": rail}
+        )
+        for transport, rail in ways
+    ]
+
+
+def _node(device: Json) -> list[str]:
+    return [f"NUMA node {device['numa_node']}"] if device["numa_node"] >= 0 else []
+
+
+def _rdma_lines(rdma: Json) -> list[str]:
+    lines = []
+    for port in rdma["ports"]:
+        facts = [port["link"], port["state"], f"MTU {port['mtu']}", port["pci"], *_node(port)]
+        lines.append(f"{port['name']}: {', '.join(filter(None, facts))}")
+        for gid in port["gids"]:
+            facts = [gid["type"], gid["address"], gid["interface"], "chosen" * gid["chosen"]]
+            lines.append(f"  GID {gid['index']}: {', '.join(filter(None, facts))}")
+    return lines or ["none"]
+
+
+def _gpu_lines(cuda: Json, nearest: list[list[str]]) -> list[str]:
+    if not cuda["gpus"]:
+        return ["none" if cuda["built"] else "none: this build has no CUDA"]
+    lines = [f"CUDA driver {cuda['driver']}"]
+    for index, gpu in enumerate(cuda["gpus"]):
+        facts = [gpu["name"], f"{gpu['memory'] / 2**30:.0f} GiB", gpu["pci"], *_node(gpu)]
+        ways = ["dma-buf" * gpu["dmabuf"], "peermem" * (cuda["peermem"] and gpu["gpudirect_rdma"])]
+        lines.append(f"{gpu['index']}: {', '.join(facts)}")
+        lines.append(f"  GPU-direct RDMA: {' and '.join(filter(None, ways)) or 'no'}")
+        if index < len(nearest) and nearest[index]:
+            lines.append(f"  nearest NICs: {', '.join(nearest[index])}")
+    return lines
+
+
+def _outcome(way: Json) -> str:
+    if way["bytes_per_second"] is not None:
+        return f"{way['bytes_per_second'] / 1e9:.2f} GB/s"
+    return str(way["reason"]) if way["works"] else f"failed: {way['reason']}"
+
+
+def print_report(report: Json) -> None:
+    locked, files = report["locked_memory_limit"], report["open_files_limit"]
+    sections = {
+        "kvferry": [report["version"]],
+        "NICs": _rdma_lines(report["rdma"]),
+        "GPUs": _gpu_lines(report["cuda"], report["rdma"].get("nearest", [])),
+        "locked memory": ["unlimited" if locked is None else f"{locked >> 10:,} KiB"],
+        "open files": ["unlimited" if files is None else f"{files:,}"],
+        "shared memory": ["works" if report["shared_memory"] else "refused"],
+        "io_uring": ["works" if report["io_uring"] else "refused"],
+    }
+    print_table(
+        [
+            ["" if index else name, line]
+            for name, lines in sections.items()
+            for index, line in enumerate(lines)
+        ]
+    )
+    for entry in report["problems"]:
+        print(f"\nproblem: {printable(entry['problem'])}\nremedy:  {printable(entry['remedy'])}")
+    if not report["problems"]:
+        print("\nNo problems found.")
+    if "ways" in report:
+        print(f"\nFrom {printable(report['peer'])}:")
+        print_table(
+            [[way["transport"], way["rail"] or "", _outcome(way)] for way in report["ways"]]
+        )
+
+
+def _listen(args: argparse.Namespace) -> int:
+    def announce(address: str) -> None:
+        words = f"Listening on {address}. Run `kvferry doctor` with this address on the other host."
+        print(json.dumps({"address": address}) if args.json else words, flush=True)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        probe.serve(args.listen, _settings(args), announce)
+    return 0
+
+
+def run(args: argparse.Namespace) -> int:
+    # The report has each failure already.
+    logging.getLogger("kvferry").setLevel(logging.ERROR)
+    if args.listen is not None:
+        return _listen(args)
+    report = kvferry.explain_host()
+    report["problems"] = report["rdma"].pop("problems") + report["problems"]
+    if args.peer is not None:
+        report.update(peer=args.peer, ways=_try_peer(args, report))
+    if args.json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    return 0 if args.peer is None or any(way["works"] for way in report["ways"]) else 1
