@@ -111,7 +111,7 @@ int kvf_host_explain(char *text, size_t capacity)
                    "allow the io_uring calls in the container's seccomp profile, and set `sysctl "
                    "kernel.io_uring_disabled=0`; transfers do not need it");
     put_format(&survey.json, ", \"cuda\": ");
-    memory_explain_gpus(&survey.json, &survey.problems);
+    memory_explain_gpus(&survey.json, &survey.problems, &survey.gpus);
     put_format(&survey.json, ", \"rdma\": ");
     rdma_explain(&survey.json);
 

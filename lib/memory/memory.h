@@ -126,6 +126,7 @@ struct memory_place memory_locate(struct memory *memory, const struct region *re
 void memory_report(const struct memory *memory, struct buffer *json);
 
 /* For kvf_host_explain(). Appends one JSON object about the driver and the GPUs to `json`, and
- * `{"problem": "...", "remedy": "..."},` to `problems` for each that it finds. Any thread. It
- * blocks, and starts the CUDA driver, though it makes no context. */
-void memory_explain_gpus(struct buffer *json, struct buffer *problems);
+ * `{"problem": "...", "remedy": "..."},` to `problems` for each that it finds, and a
+ * `struct memory_place` to `places` for each GPU. Any thread. It blocks, and starts the CUDA
+ * driver, though it makes no context. */
+void memory_explain_gpus(struct buffer *json, struct buffer *problems, struct buffer *places);

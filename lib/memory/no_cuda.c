@@ -102,8 +102,8 @@ int cuda_dmabuf(struct keeper *keeper, const struct region *region, uint64_t *of
     return absent(reason, KVF_ERR_MISSING);
 }
 
-void memory_explain_gpus(struct buffer *json, struct buffer *problems)
+void memory_explain_gpus(struct buffer *json, struct buffer *problems, struct buffer *places)
 {
-    (void)problems;
+    (void)problems, (void)places;
     put_format(json, "{\"built\": false, \"driver\": null, \"peermem\": false, \"gpus\": []}");
 }

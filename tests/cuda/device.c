@@ -63,7 +63,7 @@ static CUdeviceptr map_chunks(struct arena *arena)
     CUmemAllocationProp wanted = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
         .requestedHandleTypes = arena->home == MAPPED ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-                                                       : CU_MEM_HANDLE_TYPE_NONE,
+                                                      : CU_MEM_HANDLE_TYPE_NONE,
         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = 0},
     };
     int for_nics = 0;

@@ -269,8 +269,8 @@ START_TEST(the_hosts_account_lists_each_gpu_and_makes_no_context)
         NEEDS_STAND_IN();
     setenv("FAKE_CUDA", _i ? "no-kernel" : "", 1);
     driver_symbol("cuInit");
-    struct buffer json = {0}, problems = {0};
-    memory_explain_gpus(&json, &problems);
+    struct buffer json = {0}, problems = {0}, places = {0};
+    memory_explain_gpus(&json, &problems, &places);
     put_u8(&json, 0);
     put_u8(&problems, 0);
     int listed = 0, active = 0;
@@ -283,6 +283,8 @@ START_TEST(the_hosts_account_lists_each_gpu_and_makes_no_context)
     ck_assert(!active);
     buffer_free(&json);
     buffer_free(&problems);
+    ck_assert_uint_eq(places.size, (size_t)listed * sizeof(struct memory_place));
+    buffer_free(&places);
 }
 END_TEST
 

@@ -10,9 +10,9 @@ struct homes {
     enum home list[3];
 };
 
-#define HOMES(...)                                                                             \
+#define HOMES(...)                                                                                 \
     {                                                                                              \
-        sizeof((enum home[]){__VA_ARGS__}) / sizeof(enum home),                                  \
+        sizeof((enum home[]){__VA_ARGS__}) / sizeof(enum home),                                    \
         {                                                                                          \
             __VA_ARGS__                                                                            \
         }                                                                                          \

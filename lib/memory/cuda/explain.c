@@ -32,8 +32,9 @@ static const char *truth(bool value)
     return value ? "true" : "false";
 }
 
-static void explain_gpu(const struct driver *driver, int ordinal, int version, struct buffer *json,
-                        struct buffer *problems)
+/* Returns where it lies. */
+static struct memory_place explain_gpu(const struct driver *driver, int ordinal, int version,
+                                       struct buffer *json, struct buffer *problems)
 {
     CUdevice device = 0;
     char name[128] = "";
@@ -72,9 +73,10 @@ static void explain_gpu(const struct driver *driver, int ordinal, int version, s
                              "nvidia-peermem`"
                            : "use a GPU that supports GPUDirect RDMA");
     }
+    return place;
 }
 
-void memory_explain_gpus(struct buffer *json, struct buffer *problems)
+void memory_explain_gpus(struct buffer *json, struct buffer *problems, struct buffer *places)
 {
     struct driver driver = {0};
     struct reason problem;
@@ -99,7 +101,8 @@ void memory_explain_gpus(struct buffer *json, struct buffer *problems)
     put_format(json, ", \"gpus\": [");
     for (int ordinal = 0; ordinal < count; ordinal++) {
         put_format(json, "%s", ordinal ? ", " : "");
-        explain_gpu(&driver, ordinal, version, json, problems);
+        struct memory_place place = explain_gpu(&driver, ordinal, version, json, problems);
+        put_bytes(places, &place, sizeof(place));
     }
     put_format(json, "]}");
     driver_unload(&driver);

@@ -69,8 +69,8 @@ CUresult call_begin(const char *function, unsigned needs)
         return context->poison;
     if (needs & RUINS_CAPTURE && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL)
         ruin_captures();
-    if (!injected.error || (injected.function ? !strstr(function, injected.function)
-                                              : (needs & NEVER_FAILS) != 0))
+    if (!injected.error ||
+        (injected.function ? !strstr(function, injected.function) : (needs & NEVER_FAILS) != 0))
         return CUDA_SUCCESS;
     if (injected.skip-- > 0)
         return CUDA_SUCCESS;
@@ -123,12 +123,12 @@ static const struct {
     const char *name;
     int since;
 } second_versions[] = {
-    {"cuCtxPopCurrent", 4000},  {"cuCtxPushCurrent", 4000},
-    {"cuDeviceTotalMem", 3020}, {"cuDevicePrimaryCtxRelease", 11000},
-    {"cuEventDestroy", 4000},   {"cuIpcOpenMemHandle", 11000},
-    {"cuMemAlloc", 3020},       {"cuMemFree", 3020},
+    {"cuCtxPopCurrent", 4000},   {"cuCtxPushCurrent", 4000},
+    {"cuDeviceTotalMem", 3020},  {"cuDevicePrimaryCtxRelease", 11000},
+    {"cuEventDestroy", 4000},    {"cuIpcOpenMemHandle", 11000},
+    {"cuMemAlloc", 3020},        {"cuMemFree", 3020},
     {"cuMemHostRegister", 6050}, {"cuMemGetAddressRange", 3020},
-    {"cuStreamDestroy", 4000},  {"cuMemHostGetDevicePointer", 3020},
+    {"cuStreamDestroy", 4000},   {"cuMemHostGetDevicePointer", 3020},
 };
 
 #undef cuGetProcAddress
@@ -139,7 +139,8 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
         return CUDA_ERROR_INVALID_VALUE;
     bool second = false;
     for (size_t i = 0; i < COUNT_OF(second_versions); i++)
-        second |= !strcmp(symbol, second_versions[i].name) && cudaVersion >= second_versions[i].since;
+        second |=
+            !strcmp(symbol, second_versions[i].name) && cudaVersion >= second_versions[i].since;
     char name[128];
     snprintf(name, sizeof name, "%s%s", symbol, second ? "_v2" : "");
     void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);

@@ -5,9 +5,9 @@
  * It refuses what the driver's manual forbids. Its speed means nothing.
  *
  * $FAKE_CUDA takes things away. It holds any of these words:
- *   no-binaries  only PTX loads           no-kernel  nothing loads      no-ipc    handles don't open
- *   no-pinning   host memory cannot be registered    no-dmabuf          no-flush  though it is needed
- *   ordered      what a NIC writes needs no flush */
+ *   no-binaries  only PTX loads           no-kernel  nothing loads      no-ipc    handles don't
+ * open no-pinning   host memory cannot be registered    no-dmabuf          no-flush  though it is
+ * needed ordered      what a NIC writes needs no flush */
 #pragma once
 
 #include <stdbool.h>

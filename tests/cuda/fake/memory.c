@@ -61,8 +61,8 @@ CUresult cuMemGetAddressRange(CUdeviceptr *pbase, size_t *psize, CUdeviceptr dpt
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the driver's signature */
-CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes, void **data,
-                                CUdeviceptr ptr)
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
+                                void **data, CUdeviceptr ptr)
 {
     CALL(NEVER_FAILS);
     const struct mapping none = {.kind = RESERVED}, *found = mapping_at(ptr);

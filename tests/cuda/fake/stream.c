@@ -362,8 +362,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     CUstream stream = resolve(hStream);
     if (((CUmodule)f)->context != current_context() || stream->context != current_context())
         return CUDA_ERROR_INVALID_HANDLE;
-    if (!gridDimX || blockDimX != KERNEL_THREADS || gridDimY * gridDimZ * blockDimY * blockDimZ != 1 ||
-        sharedMemBytes || extra)
+    if (!gridDimX || blockDimX != KERNEL_THREADS ||
+        gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || sharedMemBytes || extra)
         return CUDA_ERROR_INVALID_VALUE;
     queue(stream, (struct work){.kind = KERNEL, .size = (uint64_t)gridDimX * blockDimX})->launch =
         *(const struct launch *)kernelParams[0];
