@@ -1,0 +1,47 @@
+#include "transport/rdma/balance.h"
+
+uint64_t rails_nearest(const struct rail_load *rails, size_t count, struct affinity affinity)
+{
+    uint64_t by_near_ends[3] = {0};
+    for (size_t i = 0; i < count; i++) {
+        unsigned ends = (affinity.ours >> rails[i].ports.ours & 1) +
+                        (affinity.theirs >> rails[i].ports.theirs & 1);
+        by_near_ends[ends] |= (uint64_t)rails[i].up << i;
+    }
+    return by_near_ends[2] ? by_near_ends[2] : by_near_ends[1] ? by_near_ends[1] : by_near_ends[0];
+}
+
+static bool can_take(const struct rail_load *rail, uint64_t queued)
+{
+    /* Less than a batch would only wait on the wire. Here it may still grow into one. */
+    if (queued < rail->batch_size && rail->in_flight >= rail->batch_size)
+        return false;
+    return rail->has_slots && rail->in_flight <= (BATCHES_IN_FLIGHT - 1) * rail->batch_size;
+}
+
+int rails_pick(const struct rail_load *rails, size_t count, uint64_t set, uint64_t queued,
+               uint32_t turn, uint64_t *size)
+{
+    int best = -1;
+    uint64_t idle = 0;
+    for (size_t step = 0; step < count; step++) {
+        size_t i = (turn + step) % count;
+        if (!(set >> i & 1) || !can_take(&rails[i], queued))
+            continue;
+        idle += rails[i].in_flight == 0;
+        if (best < 0 || rails[i].in_flight < rails[best].in_flight)
+            best = (int)i;
+    }
+    if (best >= 0) {
+        uint64_t share = round_up(divide_up(queued, max_u64(idle, 1)), REQUEST_SIZE);
+        *size = min_u64(share, rails[best].batch_size);
+    }
+    return best;
+}
+
+uint64_t batch_size_after(uint64_t size, uint64_t gap, uint64_t rail_timeout)
+{
+    if (gap > rail_timeout / 4)
+        return max_u64(size / 2 / REQUEST_SIZE, 1) * REQUEST_SIZE;
+    return gap < rail_timeout / 16 ? min_u64(2 * size, BATCH_SIZE) : size;
+}

@@ -1,0 +1,37 @@
+/* Which rail takes the next batch of requests, and how large that is. Pure. */
+#pragma once
+
+#include "transport/rdma/batch.h"
+#include "transport/rdma/gid.h"
+
+#define RAIL_LIMIT 64 /* so that a set of rails is a uint64_t */
+
+/* One completion stands for a batch. Three of them keep 400 Gb/s busy for 90 microseconds, which
+ * is also the longest that a newcomer waits behind them. */
+#define BATCH_SIZE (12 * REQUEST_SIZE)
+#define BATCHES_IN_FLIGHT 3
+
+struct rail_load {
+    struct port_pair ports;
+    bool up;
+    bool has_slots;      /* for another batch */
+    uint64_t in_flight;  /* bytes */
+    uint64_t batch_size; /* see batch_size_after() */
+};
+
+/* The ports that are nearest to the memory at each end. */
+struct affinity {
+    uint32_t ours, theirs;
+};
+
+/* The rails that are up and have the most ends at a nearest port. The others are spares. */
+uint64_t rails_nearest(const struct rail_load *rails, size_t count, struct affinity affinity);
+
+/* The rail of a set that has the fewest bytes in flight, and how many of the `queued` bytes it
+ * should take; or -1 if they had better wait. Ties go round with `turn`. */
+int rails_pick(const struct rail_load *rails, size_t count, uint64_t set, uint64_t queued,
+               uint32_t turn, uint64_t *size);
+
+/* The size of a rail's batches after one that came `gap` behind the last. A slow rail gets
+ * smaller ones, so that it holds less back and is not taken for dead. */
+uint64_t batch_size_after(uint64_t size, uint64_t gap, uint64_t rail_timeout);

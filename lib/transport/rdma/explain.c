@@ -1,0 +1,125 @@
+#include "transport/rdma/explain.h"
+
+#include "base/text.h"
+#include "transport/rdma/pin.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+static const char *const type_names[GID_TYPES] = {"infiniband", "roce v1", "roce v2"};
+
+static void put_problem(struct buffer *problems, const char *problem, const char *remedy)
+{
+    put_format(problems, "%s{\"problem\": ", problems->size ? ", " : "");
+    put_quoted(problems, problem);
+    put_format(problems, ", \"remedy\": ");
+    put_quoted(problems, remedy);
+    put_format(problems, "}");
+}
+
+static void put_gids(struct buffer *json, const struct port *port)
+{
+    size_t count;
+    struct gid *table = port_list_gids(port, &count);
+    const struct gid *chosen = table ? gid_choose(table, count, NULL) : NULL;
+    for (size_t i = 0; i < count; i++) {
+        char address[GID_TEXT_SIZE];
+        gid_format(&table[i], address);
+        put_format(json, "%s{\"index\": %u, \"type\": \"%s\", \"address\": \"%s\", \"interface\": ",
+                   i ? ", " : "", table[i].index, type_names[table[i].type], address);
+        put_quoted(json, table[i].interface);
+        put_format(json, ", \"chosen\": %s}", &table[i] == chosen ? "true" : "false");
+    }
+    free(table);
+}
+
+static void put_port(struct buffer *json, const struct port *port)
+{
+    const struct site *site = &port->device->site;
+    const char *last = strrchr(site->path, '/');
+    put_format(json, "{\"name\": ");
+    put_quoted(json, port->name);
+    put_format(json,
+               ", \"link\": \"%s\", \"state\": \"%s\", \"usable\": %s, \"mtu\": %u, \"pci\": ",
+               port->ethernet ? "ethernet" : "infiniband", port->active ? "active" : "down",
+               port->problem.code ? "false" : "true", 128U << port->address.mtu);
+    put_quoted(json, last && strncmp(site->path, "pci", 3) == 0 ? last + 1 : "");
+    put_format(json, ", \"numa_node\": %d, \"gids\": [", site->numa_node);
+    put_gids(json, port);
+    put_format(json, "]}");
+}
+
+static void put_port_problems(struct buffer *problems, const struct port *port)
+{
+    const char *needs_address = "give its network interface an IP address";
+    struct reason reason;
+    if (!port->active) {
+        put_problem(problems, port->problem.text,
+                    port->ethernet ? "check the cable, and that its network interface is up"
+                                   : "check the cable, and that a subnet manager runs");
+    } else if (port->problem.code) {
+        put_problem(problems, port->problem.text, needs_address);
+    } else if (port->ethernet && gid_is_link_local(&port->address.gid)) {
+        reason_format(&reason, 0, "%s has only a link-local GID, which no router forwards",
+                      port->name);
+        put_problem(problems, reason.text, needs_address);
+    }
+    if (port->active && port->ethernet && port->address.mtu < IBV_MTU_4096) {
+        reason_format(&reason, 0, "%s sends packets of only %u bytes", port->name,
+                      128U << port->address.mtu);
+        put_problem(problems, reason.text,
+                    "raise the MTU of its network interface and the switches to 4200 or more");
+    }
+}
+
+static void put_host_problems(struct buffer *problems, const struct nics *nics)
+{
+    struct rlimit limit;
+    if (nics->left_out.code)
+        put_problem(problems, nics->left_out.text,
+                    "use InfiniBand or RoCE, and in a container pass /dev/infiniband in");
+    if (!getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY) {
+        struct reason reason;
+        reason_format(&reason, 0,
+                      "the locked-memory limit is %" PRIu64 " KiB, and without CAP_IPC_LOCK every "
+                      "region counts against it, once for each NIC",
+                      (uint64_t)limit.rlim_cur / KIB);
+        put_problem(problems, reason.text, LOCKED_LIMIT_REMEDY);
+    }
+    if (nics_fork_is_unsafe(nics))
+        put_problem(problems, FORK_PROBLEM, FORK_REMEDY);
+}
+
+void rdma_explain(struct buffer *json)
+{
+    struct nics *nics = calloc(1, sizeof *nics);
+    if (!nics) {
+        json->failed = true;
+        return;
+    }
+    struct buffer problems = {0};
+    struct reason reason;
+    if (nics_open(nics, &(struct nic_choice){.unusable_too = true}, &reason))
+        put_problem(&problems, reason.text,
+                    "RDMA needs an InfiniBand or RoCE NIC, libibverbs1 and ibverbs-providers, and "
+                    "in a container /dev/infiniband; without it, hosts use TCP");
+    else
+        put_host_problems(&problems, nics);
+
+    bool available = false;
+    put_format(json, "{\"ports\": [");
+    for (uint32_t i = 0; i < nics->port_count; i++) {
+        put_format(json, "%s", i ? ", " : "");
+        put_port(json, &nics->ports[i]);
+        put_port_problems(&problems, &nics->ports[i]);
+        available |= !nics->ports[i].problem.code;
+    }
+    put_format(json, "], \"available\": %s, \"problems\": [", available ? "true" : "false");
+    put_bytes(json, problems.data, problems.size);
+    put_format(json, "]}");
+    json->failed |= problems.failed;
+    buffer_free(&problems);
+    nics_close(nics);
+    free(nics);
+}

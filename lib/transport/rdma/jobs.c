@@ -1,0 +1,293 @@
+/* Jobs take turns to fill batches, and each batch goes to the least loaded of the nearest rails.
+ * What a rail leaves unfinished goes back to its job, to be posted again. */
+#include "system/clock.h"
+#include "transport/rdma/rdma.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define TURN_SIZE (2 * REQUEST_SIZE)
+/* How far down the queue to look for a job whose rails have room. */
+#define JOBS_CONSIDERED 16
+/* How long a stopped job's requests may take to end by themselves. After that their rails are
+ * halted, which costs the other jobs on them a little time. */
+#define STOP_GRACE (100 * MILLISECOND)
+
+/* ---- A job's life ---- */
+
+static uint64_t unposted_bytes(const struct job *job)
+{
+    uint64_t bytes = job->walk->bytes - job->position;
+    for (size_t at = 0; at < job->again.size; at += sizeof(struct stretch)) {
+        struct stretch stretch;
+        memcpy(&stretch, job->again.data + at, sizeof stretch);
+        bytes += stretch.size;
+    }
+    return bytes;
+}
+
+static void end_job(struct bundle *bundle, struct job *job)
+{
+    struct memory *memory = bundle->rdma->base.host->memory;
+    struct move *move = job->move;
+    list_remove(&job->node);
+    buffer_free(&job->again);
+    bundle->job_count--;
+    if (!move)
+        return;
+    /* After a failure too, or bytes could still land in pages that have been given back. */
+    struct reason reason;
+    if (!job->write && job->position && !memory_is_host(memory, job->walk, TARGET) &&
+        memory_flush(memory, &reason) && !move->result.code)
+        move->result = reason;
+    move->data = NULL;
+    free(job);
+    channel_end_move(bundle->channel, move);
+}
+
+void job_start(struct bundle *bundle, struct job *job)
+{
+    struct run first;
+    uint64_t position = 0;
+    walk_runs(job->walk, WALK_BOTH, &position, 1, &first, 1);
+    const struct keys *ours = first.region[job->write ? SOURCE : TARGET]->transport_data;
+    const struct keys *theirs = first.region[job->write ? TARGET : SOURCE]->transport_data;
+    job->affinity = (struct affinity){ours->nearest_ports, theirs->nearest_ports};
+    rails_add_nearest(bundle, job->affinity);
+
+    if (!bundle->job_count++)
+        bundle->progress_at = clock_now();
+    bundle->queued += job->walk->bytes;
+    list_append(&bundle->queue, &job->node);
+}
+
+void job_stop(struct bundle *bundle, struct job *job)
+{
+    if (job->stopped)
+        return;
+    job->stopped = true;
+    job->stopped_at = clock_now();
+    bundle->queued -= unposted_bytes(job);
+    list_remove(&job->node);
+    list_append(&bundle->stopping, &job->node);
+    if (!job->pending)
+        end_job(bundle, job);
+}
+
+void job_blame(struct bundle *bundle, struct job *job, const struct reason *reason)
+{
+    if (!job->move)
+        bundle_fail(bundle, reason->code, "cannot read the peer's staging: %s", reason->text);
+    else if (!job->move->result.code)
+        reason_format(&job->move->result, reason->code, "an RDMA %s %s failed: %s",
+                      job->write ? "WRITE to" : "READ from", bundle->channel->peer_name,
+                      reason->text);
+    job_stop(bundle, job);
+}
+
+static void post_again(struct bundle *bundle, struct job *job, struct stretch stretch)
+{
+    put_bytes(&job->again, &stretch, sizeof stretch);
+    if (job->again.failed) {
+        bundle_fail(bundle, KVF_ERR_NO_MEMORY, "out of memory");
+        return;
+    }
+    bundle->queued += stretch.size;
+    bundle->rdma->counters.requests_repeated++;
+    /* To the front: these are the oldest bytes, and frames are scattered in order. */
+    list_remove(&job->node);
+    list_append(bundle->queue.next, &job->node);
+}
+
+void job_settle(struct bundle *bundle, const struct slot *slot, bool moved)
+{
+    struct job *job = slot->job;
+    job->pending--;
+    if (moved) {
+        job->finished += slot->size;
+        bundle->progress_at = bundle->now;
+        if (job->move)
+            job->move->finished = job->finished;
+    } else if (!job->stopped && slot->size) {
+        post_again(bundle, job, (struct stretch){slot->position, slot->size});
+    }
+    if (!job->pending && (job->stopped || job->finished == job->walk->bytes))
+        end_job(bundle, job);
+}
+
+/* ---- Posting ---- */
+
+/* The rails that may take the job's next bytes. */
+static uint64_t rails_for(const struct bundle *bundle, const struct job *job)
+{
+    /* Else the first copy of a WRITE could land after the second, and after the move has ended. */
+    if (job->write && job->again.size && !rails_are_fenced(bundle))
+        return 0;
+    return rails_nearest(bundle->loads, bundle->rail_count, job->affinity);
+}
+
+/* Adds up to `size` of the job's next bytes to the batch, and returns how many. */
+static uint64_t take_turn(struct bundle *bundle, struct job *job, struct lane *lane, uint64_t size)
+{
+    struct batch *batch = &bundle->rdma->batch;
+    struct stretch next = {job->position, job->walk->bytes - job->position};
+    uint8_t *repeated = job->again.size ? job->again.data + job->again.size - sizeof next : NULL;
+    if (repeated)
+        memcpy(&next, repeated, sizeof next);
+
+    uint32_t first = batch->count;
+    batch_add(batch, job->walk, job->write, next.position,
+              next.position + min_u64(next.size, size));
+    uint64_t taken = 0;
+    for (uint32_t i = first; i < batch->count; i++) {
+        *lane_slot(lane, lane->posted + i) =
+            (struct slot){job, next.position + taken, batch->sizes[i]};
+        taken += batch->sizes[i];
+        job->pending++;
+    }
+
+    next = (struct stretch){next.position + taken, next.size - taken};
+    if (!repeated)
+        job->position = next.position;
+    else if (next.size)
+        memcpy(repeated, &next, sizeof next);
+    else
+        job->again.size -= sizeof next;
+    bundle->queued -= taken;
+    return taken;
+}
+
+/* A WRITE completes when the peer's NIC has it, which may be before its memory does. A READ behind
+ * it on the same lane cannot overtake it. */
+static void fence_writes(struct rail *rail, struct lane *lane)
+{
+    struct batch *batch = &rail->bundle->rdma->batch;
+    for (uint32_t i = batch->count; i-- > 0;) {
+        const struct ibv_send_wr *write = &batch->requests[i];
+        if (write->opcode != IBV_WR_RDMA_WRITE)
+            continue;
+        struct job *job = lane_slot(lane, lane->posted + i)->job;
+        *lane_slot(lane, lane->posted + batch->count) = (struct slot){.job = job};
+        job->pending++;
+        batch_add_probe(batch, write->wr.rdma.remote_addr + batch->sizes[i] - 1,
+                        write->wr.rdma.rkey, rail_probe_piece(rail, 1));
+        return;
+    }
+}
+
+static struct lane *begin_batch(struct rail *rail)
+{
+    const struct queues *queues = rail->queues;
+    struct batch *batch = &rail->bundle->rdma->batch;
+    batch->count = 0;
+    batch->our_device = queues->device->index;
+    batch->their_device = rail->bundle->peer.devices[rail->load->ports.theirs];
+    batch->piece_limit = queues->piece_limit;
+    batch->size_limit =
+        (uint32_t)min_u64(REQUEST_SIZE, min_u64(queues->ours.address.message_limit,
+                                                queues->theirs.address.message_limit));
+    return queues_freest(rail->queues, &batch->request_limit);
+}
+
+/* Fills a batch from this job and those behind it. Returns whether all of it was posted. */
+static bool post_batch(struct bundle *bundle, struct job *job, int index, uint64_t size)
+{
+    struct rail *rail = &bundle->rails[index];
+    struct batch *batch = &bundle->rdma->batch;
+    struct lane *lane = begin_batch(rail);
+    while (size && batch->count < batch->request_limit && rails_for(bundle, job) >> index & 1) {
+        size -= take_turn(bundle, job, lane, min_u64(size, TURN_SIZE));
+        bool has_more = job->again.size || job->position < job->walk->bytes;
+        if (has_more && !job->move)
+            continue; /* a frame is of no use before those ahead of it */
+        struct list *next = job->node.next;
+        list_remove(&job->node);
+        if (has_more)
+            list_append(&bundle->queue, &job->node);
+        if (list_empty(&bundle->queue))
+            break;
+        job = CONTAINER_OF(next == &bundle->queue ? next->next : next, struct job, node);
+    }
+    fence_writes(rail, lane);
+
+    /* Posting may take the rail down, and the lane with it. */
+    struct slot slots[COUNT_OF(batch->requests)];
+    uint32_t count = batch->count;
+    for (uint32_t i = 0; i < count; i++)
+        slots[i] = *lane_slot(lane, lane->posted + i);
+    uint32_t posted = rail_post(rail, lane);
+    for (uint32_t i = posted; i < count; i++)
+        job_settle(bundle, &slots[i], false);
+    return posted == count;
+}
+
+static bool post_next_batch(struct bundle *bundle)
+{
+    int considered = 0;
+    LIST_EACH (struct job, job, &bundle->queue, node) {
+        uint64_t size;
+        int index = rails_pick(bundle->loads, bundle->rail_count, rails_for(bundle, job),
+                               bundle->queued, bundle->turn, &size);
+        if (index >= 0) {
+            bundle->turn = (uint32_t)index + 1;
+            if (post_batch(bundle, job, index, size))
+                return true;
+            channel_wake(bundle->channel);
+            break;
+        }
+        if (++considered == JOBS_CONSIDERED)
+            break;
+    }
+    return false;
+}
+
+/* ---- Deadlines ---- */
+
+static bool holds_overdue_job(struct rail *rail)
+{
+    for (uint32_t i = 0; i < rail->queues->lane_count; i++) {
+        struct lane *lane = &rail->queues->lanes[i];
+        for (uint64_t request = lane->retired; request < lane->posted; request++) {
+            const struct job *job = lane_slot(lane, request)->job;
+            if (job && job->stopped && bundle_due(rail->bundle, job->stopped_at + STOP_GRACE))
+                return true;
+        }
+    }
+    return false;
+}
+
+static void hurry_stopped_jobs(struct bundle *bundle)
+{
+    const struct job *oldest = CONTAINER_OF(bundle->stopping.next, struct job, node);
+    if (!bundle_due(bundle, oldest->stopped_at + STOP_GRACE))
+        return;
+    for (struct rail *rail = bundle->rails; rail < bundle->rails + bundle->rail_count; rail++)
+        if (rail->state == RAIL_UP && holds_overdue_job(rail))
+            rail_stop(rail, 0, "a move was cancelled");
+}
+
+/* Only work that waits gives up on the rails, so that an idle link outlasts any outage. */
+static void give_up_if_stalled(struct bundle *bundle)
+{
+    const struct rdma *rdma = bundle->rdma;
+    uint64_t patience = max_u64(seconds_to_ns(rdma->base.host->config->peer_timeout),
+                                2 * rdma->settings.rail_timeout + SECOND);
+    if (bundle_due(bundle, bundle->progress_at + patience))
+        bundle_fail(bundle, KVF_ERR_LINK, "no rail has worked for %.3g s; the last was %s",
+                    ns_to_seconds(patience),
+                    bundle->last_fault.code ? bundle->last_fault.text : "not connected again");
+}
+
+bool jobs_progress(struct bundle *bundle)
+{
+    if (bundle->channel->failure.code)
+        return false;
+    bool posted = false;
+    while (post_next_batch(bundle))
+        posted = true;
+    if (!list_empty(&bundle->stopping))
+        hurry_stopped_jobs(bundle);
+    if (bundle->job_count)
+        give_up_if_stalled(bundle);
+    return posted;
+}

@@ -1,0 +1,50 @@
+#include "transport/rdma/keys.h"
+
+#include <stdlib.h>
+
+int keys_create(uint64_t region_size, uint64_t chunk_size, uint32_t device_count,
+                struct keys **keys, struct reason *reason)
+{
+    uint64_t chunks = divide_up(region_size, chunk_size);
+    if (chunks > KEY_LIMIT / device_count)
+        return refuse(reason, KVF_ERR_LIMIT,
+                      "a region of %" PRIu64 " bytes needs more than %d keys, because a NIC "
+                      "registers %" PRIu64 " bytes at a time; register it in parts",
+                      region_size, KEY_LIMIT, chunk_size);
+    *keys = calloc(1, sizeof **keys + chunks * device_count * sizeof(struct key));
+    if (!*keys)
+        return refuse_memory(reason);
+    (*keys)->chunk_size = chunk_size;
+    (*keys)->chunk_count = (uint32_t)chunks;
+    (*keys)->device_count = device_count;
+    return 0;
+}
+
+void keys_encode(const struct keys *keys, struct buffer *description)
+{
+    put_u64(description, keys->chunk_size);
+    put_u32(description, keys->nearest_ports);
+    for (uint32_t i = 0; i < keys->chunk_count * keys->device_count; i++)
+        put_u32(description, keys->items[i].remote);
+}
+
+int keys_decode(struct reader *description, uint32_t device_count, struct region *region,
+                struct reason *reason)
+{
+    uint64_t chunk_size = get_u64(description);
+    uint32_t nearest_ports = get_u32(description);
+    uint64_t size;
+    if (!chunk_size || !region->size || !device_count ||
+        !checked_multiply(divide_up(region->size, chunk_size), 4 * (uint64_t)device_count, &size) ||
+        size != description->size)
+        return refuse(reason, KVF_ERR_PROTOCOL, "its RDMA keys do not cover it");
+    struct keys *keys;
+    int result = keys_create(region->size, chunk_size, device_count, &keys, reason);
+    if (result)
+        return result;
+    keys->nearest_ports = nearest_ports;
+    for (uint32_t i = 0; i < keys->chunk_count * device_count; i++)
+        keys->items[i].remote = get_u32(description);
+    region->transport_data = keys;
+    return 0;
+}

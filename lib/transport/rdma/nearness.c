@@ -1,0 +1,36 @@
+#include "transport/rdma/nearness.h"
+
+#include <string.h>
+
+enum distance { SAME_SWITCH, SAME_ROOT_COMPLEX, SAME_NODE, OTHER_NODE };
+
+static unsigned shared_ancestors(const char *a, const char *b)
+{
+    unsigned count = 0;
+    for (; *a && *a == *b; a++, b++)
+        count += *a == '/';
+    return count;
+}
+
+/* Depth within a tree of switches is left out: they all forward at full rate, and telling them
+ * apart would leave NICs idle. */
+static enum distance distance_between(const struct site *memory, const struct site *nic)
+{
+    unsigned shared = strncmp(nic->path, "pci", 3) ? 0 : shared_ancestors(memory->path, nic->path);
+    if (shared)
+        return shared > 1 ? SAME_SWITCH : SAME_ROOT_COMPLEX;
+    if (memory->numa_node < 0 || nic->numa_node < 0 || memory->numa_node == nic->numa_node)
+        return SAME_NODE;
+    return OTHER_NODE;
+}
+
+uint32_t nearest_sites(const struct site *memory, const struct site *const *nics, size_t count)
+{
+    uint32_t sets[OTHER_NODE + 1] = {0};
+    for (size_t i = 0; i < count; i++)
+        sets[distance_between(memory, nics[i])] |= UINT32_C(1) << i;
+    for (size_t i = 0; i < COUNT_OF(sets); i++)
+        if (sets[i])
+            return sets[i];
+    return 0;
+}

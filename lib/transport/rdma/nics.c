@@ -1,0 +1,317 @@
+#include "transport/rdma/nics.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <net/if.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* ---- Sites ---- */
+
+static struct site site_of(const char *folder, const char *name)
+{
+    static const char root[] = "/sys/devices/";
+    struct site site = {.numa_node = -1};
+    char path[PATH_MAX];
+    char real[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s/%s", folder, name);
+    if (realpath(path, real) && strncmp(real, root, strlen(root)) == 0)
+        text_copy(site.path, sizeof site.path, real + strlen(root));
+
+    (void)snprintf(path, sizeof path, "%s/%s/numa_node", folder, name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        char number[8] = "";
+        if (read(fd, number, sizeof number - 1) > 0)
+            site.numa_node = (int)strtol(number, NULL, 10);
+        close(fd);
+    }
+    return site;
+}
+
+uint32_t nics_nearest(const struct nics *nics, const char *pci, int numa_node)
+{
+    struct site memory = {.numa_node = -1};
+    if (pci[0])
+        memory = site_of("/sys/bus/pci/devices", pci);
+    if (memory.numa_node < 0)
+        memory.numa_node = numa_node;
+    const struct site *sites[PORT_LIMIT];
+    for (uint32_t i = 0; i < nics->port_count; i++)
+        sites[i] = &nics->ports[i].device->site;
+    return nearest_sites(&memory, sites, nics->port_count);
+}
+
+/* ---- Ports ---- */
+
+struct gid *port_list_gids(const struct port *port, size_t *count)
+{
+    const struct device *device = port->device;
+    struct ibv_gid_entry *entries = NULL;
+    ssize_t found = -1;
+    /* It lists all the device's ports, and fails if they do not fit. */
+    for (size_t capacity = 64; found < 0 && capacity <= 65536; capacity *= 4) {
+        free(entries);
+        entries = calloc(capacity, sizeof *entries);
+        if (entries)
+            found = device->verbs->query_gid_table(device->context, entries, capacity, 0,
+                                                   sizeof *entries);
+    }
+    struct gid *table = found > 0 ? calloc((size_t)found, sizeof *table) : NULL;
+    *count = 0;
+    for (ssize_t i = 0; table && i < found; i++) {
+        if (entries[i].port_num != port->number || entries[i].gid_type >= GID_TYPES)
+            continue;
+        struct gid *gid = &table[(*count)++];
+        memcpy(gid->bytes, entries[i].gid.raw, sizeof gid->bytes);
+        gid->type = (uint8_t)entries[i].gid_type;
+        gid->index = entries[i].gid_index;
+        if (entries[i].ndev_ifindex)
+            if_indextoname(entries[i].ndev_ifindex, gid->interface);
+    }
+    free(entries);
+    return table;
+}
+
+/* Writes an IP address as a GID would hold it, with `fill` before one of IPv4. */
+static void widen(const struct sockaddr *address, uint8_t fill, uint8_t bytes[16])
+{
+    memset(bytes, fill, 10);
+    memset(bytes + 10, 0xff, 6);
+    if (address->sa_family == AF_INET)
+        memcpy(bytes + 12, &((const struct sockaddr_in *)(const void *)address)->sin_addr, 4);
+    else if (address->sa_family == AF_INET6)
+        memcpy(bytes, &((const struct sockaddr_in6 *)(const void *)address)->sin6_addr, 16);
+}
+
+static uint8_t find_subnet_bits(const struct gid *gid)
+{
+    struct ifaddrs *all;
+    unsigned bits = 64;
+    if (gid->type == GID_INFINIBAND || getifaddrs(&all))
+        return (uint8_t)bits;
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        uint8_t bytes[16];
+        if (!entry->ifa_addr || !entry->ifa_netmask)
+            continue;
+        widen(entry->ifa_addr, 0, bytes);
+        if (memcmp(bytes, gid->bytes, sizeof bytes) != 0)
+            continue;
+        widen(entry->ifa_netmask, 0xff, bytes);
+        bits = 0;
+        for (size_t i = 0; i < sizeof bytes; i++)
+            bits += (unsigned)__builtin_popcount(bytes[i]);
+    }
+    freeifaddrs(all);
+    return (uint8_t)bits;
+}
+
+static bool choose_gid(struct port *port, const char *setting)
+{
+    size_t count;
+    struct gid *table = port_list_gids(port, &count);
+    const struct gid *chosen = table ? gid_choose(table, count, setting) : NULL;
+    if (chosen) {
+        struct gid *gid = &port->address.gid;
+        bool known = memcmp(gid->bytes, chosen->bytes, sizeof gid->bytes) == 0;
+        uint8_t bits = known ? gid->subnet_bits : find_subnet_bits(chosen);
+        *gid = *chosen;
+        gid->subnet_bits = bits;
+    }
+    free(table);
+    return chosen != NULL;
+}
+
+bool port_refresh(struct port *port, const char *gid_setting)
+{
+    const struct device *device = port->device;
+    struct reason *problem = &port->problem;
+    struct ibv_port_attr attributes = {0};
+    errno = device->verbs->query_port(device->context, port->number, &attributes);
+    if (errno) {
+        port->active = false;
+        reason_format_errno(problem, KVF_ERR_TRANSPORT, "cannot query %s", port->name);
+        return false;
+    }
+    port->active = attributes.state == IBV_PORT_ACTIVE;
+    port->ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+    port->address.lid = attributes.lid;
+    port->address.mtu = (uint8_t)attributes.active_mtu;
+    port->address.message_limit = attributes.max_msg_sz;
+    port->address.needs_route_header = port->ethernet || attributes.flags & IBV_QPF_GRH_REQUIRED;
+
+    bool has_gid = choose_gid(port, gid_setting);
+    problem->code = 0;
+    if (!port->active)
+        reason_format(problem, KVF_ERR_TRANSPORT, "%s is down", port->name);
+    else if (!has_gid && gid_setting)
+        reason_format(problem, KVF_ERR_TRANSPORT,
+                      "%s has no GID that matches \"%s\"; `kvferry doctor` lists them", port->name,
+                      gid_setting);
+    else if (!has_gid)
+        reason_format(problem, KVF_ERR_TRANSPORT, "%s has no GID", port->name);
+    return !problem->code;
+}
+
+/* ---- Devices ---- */
+
+/* Whether the list names this port, or with `number` 0 any port of the device. */
+static bool is_named(const char *list, const char *device, unsigned number)
+{
+    size_t size = strlen(device);
+    for (const char *item = list; item; item = strchr(item, ',') ? strchr(item, ',') + 1 : NULL) {
+        if (strncmp(item, device, size) != 0)
+            continue;
+        if (item[size] == ',' || !item[size])
+            return true;
+        if (item[size] == ':' && (!number || strtoul(item + size + 1, NULL, 10) == number))
+            return true;
+    }
+    return false;
+}
+
+static void close_device(struct device *device)
+{
+    if (device->completions)
+        device->verbs->destroy_comp_channel(device->completions);
+    if (device->pd)
+        device->verbs->dealloc_pd(device->pd);
+    if (device->context)
+        device->verbs->close_device(device->context);
+    *device = (struct device){0};
+}
+
+static int open_device(struct device *device, struct ibv_device *listed, struct reason *reason)
+{
+    const struct verbs *verbs = device->verbs;
+    text_copy(device->name, sizeof device->name, listed->name);
+    if (listed->transport_type != IBV_TRANSPORT_IB)
+        return refuse(reason, KVF_ERR_TRANSPORT, "%s is neither InfiniBand nor RoCE", device->name);
+    device->site = site_of(listed->ibdev_path, "device");
+    device->context = verbs->open_device(listed);
+    if (!device->context)
+        return refuse_errno(reason, KVF_ERR_TRANSPORT, "cannot open %s through /dev/infiniband/%s",
+                            device->name, listed->dev_name);
+    errno = verbs->query_device(device->context, &device->limits);
+    if (!errno)
+        device->pd = verbs->alloc_pd(device->context);
+    if (device->pd)
+        device->completions = verbs->create_comp_channel(device->context);
+    if (!device->completions || fcntl(device->completions->fd, F_SETFL, O_NONBLOCK) ||
+        fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK))
+        return refuse_errno(reason, KVF_ERR_TRANSPORT, "cannot set up %s", device->name);
+    if (device->limits.max_qp_rd_atom < 1 || device->limits.max_qp_init_rd_atom < 1)
+        return refuse(reason, KVF_ERR_TRANSPORT, "%s has no RDMA READ", device->name);
+    return 0;
+}
+
+static void leave_out(struct nics *nics, const struct reason *reason)
+{
+    if (!nics->left_out.code)
+        nics->left_out = *reason;
+}
+
+static void add_ports(struct nics *nics, struct device *device, const struct nic_choice *choice)
+{
+    for (unsigned number = 1;
+         number <= device->limits.phys_port_cnt && nics->port_count < PORT_LIMIT; number++) {
+        if (choice->devices && !is_named(choice->devices, device->name, number))
+            continue;
+        struct port port = {.device = device, .number = (uint8_t)number};
+        (void)snprintf(port.name, sizeof port.name, "%s:%u", device->name, port.number);
+        if (port_refresh(&port, choice->gid) || choice->devices || choice->unusable_too)
+            nics->ports[nics->port_count++] = port;
+        else
+            leave_out(nics, &port.problem);
+    }
+}
+
+static void add_device(struct nics *nics, struct ibv_device *listed,
+                       const struct nic_choice *choice)
+{
+    struct device *device = &nics->devices[nics->device_count];
+    *device = (struct device){.verbs = &nics->verbs, .index = nics->device_count};
+    uint32_t ports_before = nics->port_count;
+    struct reason reason;
+    if (open_device(device, listed, &reason))
+        leave_out(nics, &reason);
+    else
+        add_ports(nics, device, choice);
+    if (nics->port_count > ports_before)
+        nics->device_count++;
+    else
+        close_device(device);
+}
+
+static int check_all_found(const struct nics *nics, const char *list, struct reason *reason)
+{
+    for (const char *item = list;; item++) {
+        size_t size = strcspn(item, ",");
+        bool found = false;
+        for (uint32_t i = 0; i < nics->port_count; i++) {
+            const char *name = nics->ports[i].name;
+            found |= strncmp(name, item, size) == 0 && (name[size] == ':' || !name[size]);
+        }
+        if (!found)
+            return refuse(
+                reason, KVF_ERR_TRANSPORT, "cannot use the RDMA device \"%.*s\": %s",
+                (int)min_u64(size, 80), item,
+                nics->left_out.code
+                    ? nics->left_out.text
+                    : "this host has no such device or port; `kvferry doctor` lists them");
+        item += size;
+        if (!*item)
+            return 0;
+    }
+}
+
+/* Ports are paired in this order where subnets do not tell, so it must not vary between hosts. */
+static int compare_names(const void *a, const void *b)
+{
+    return strverscmp((*(struct ibv_device *const *)a)->name,
+                      (*(struct ibv_device *const *)b)->name);
+}
+
+int nics_open(struct nics *nics, const struct nic_choice *choice, struct reason *reason)
+{
+    int result = verbs_load(&nics->verbs, reason);
+    if (result)
+        return result;
+    int count = 0;
+    struct ibv_device **list = nics->verbs.get_device_list(&count);
+    if (list) {
+        verbs_load_mlx5(&nics->verbs);
+        qsort(list, (size_t)count, sizeof(struct ibv_device *), compare_names);
+        for (int i = 0; i < count && nics->port_count < PORT_LIMIT; i++)
+            if (!choice->devices || is_named(choice->devices, list[i]->name, 0))
+                add_device(nics, list[i], choice);
+        nics->verbs.free_device_list(list);
+    }
+    if (choice->devices)
+        return check_all_found(nics, choice->devices, reason);
+    if (!nics->port_count)
+        return refuse(reason, KVF_ERR_TRANSPORT, "%s",
+                      nics->left_out.code ? nics->left_out.text : "this host has no RDMA device");
+    return 0;
+}
+
+void nics_close(struct nics *nics)
+{
+    while (nics->device_count)
+        close_device(&nics->devices[--nics->device_count]);
+    verbs_unload(&nics->verbs);
+}
+
+/* ibv_fork_init() is the application's to call: it is global, and splits mappings. */
+bool nics_fork_is_unsafe(const struct nics *nics)
+{
+    return nics->verbs.is_fork_initialized &&
+           nics->verbs.is_fork_initialized() == IBV_FORK_DISABLED;
+}

@@ -1,0 +1,242 @@
+#include "transport/rdma/queues.h"
+
+#include "transport/rdma/pin.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <string.h>
+
+#define READS_AT_ONCE 32
+#define LEAST_DEPTH 6
+/* Not 7, which Soft-RoCE takes for "forever". */
+#define RETRIES 6
+
+/* ---- Setting up ---- */
+
+static struct ibv_qp *create_qp(const struct queues *queues, struct ibv_qp_cap *capacity)
+{
+    const struct device *device = queues->device;
+    const struct verbs *verbs = device->verbs;
+    struct ibv_qp *qp;
+    if (verbs->mlx5_is_supported && verbs->mlx5_create_qp &&
+        verbs->mlx5_is_supported(device->context->device)) {
+        /* Otherwise the driver may copy a short READ's bytes with the CPU, even to a GPU. */
+        struct mlx5dv_qp_init_attr extra = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+                                            .create_flags =
+                                                MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE};
+        struct ibv_qp_init_attr_ex wanted = {.send_cq = queues->cq,
+                                             .recv_cq = queues->cq,
+                                             .cap = *capacity,
+                                             .qp_type = IBV_QPT_RC,
+                                             .comp_mask = IBV_QP_INIT_ATTR_PD,
+                                             .pd = device->pd};
+        qp = verbs->mlx5_create_qp(device->context, &wanted, &extra);
+        *capacity = wanted.cap;
+    } else {
+        struct ibv_qp_init_attr wanted = {
+            .send_cq = queues->cq, .recv_cq = queues->cq, .cap = *capacity, .qp_type = IBV_QPT_RC};
+        qp = verbs->create_qp(device->pd, &wanted);
+        *capacity = wanted.cap;
+    }
+    return qp;
+}
+
+static int create_lane(struct queues *queues, uint32_t index)
+{
+    struct ibv_qp *qp;
+    struct ibv_qp_cap granted;
+    for (;;) {
+        granted = (struct ibv_qp_cap){.max_send_wr = queues->depth,
+                                      .max_send_sge = queues->piece_limit,
+                                      .max_recv_wr = 1,
+                                      .max_recv_sge = 1};
+        qp = create_qp(queues, &granted);
+        if (qp)
+            break;
+        /* The limits that a device states cannot always be had together. */
+        if (queues->piece_limit > 1)
+            queues->piece_limit /= 2;
+        else if (queues->depth / 2 >= LEAST_DEPTH)
+            queues->depth /= 2;
+        else
+            return refuse_locking(&queues->failure, "create a queue pair", queues->device);
+    }
+    queues->lanes[index].qp = qp;
+    queues->depth = (uint32_t)min_u64(queues->depth, granted.max_send_wr);
+    queues->piece_limit = (uint32_t)min_u64(queues->piece_limit, granted.max_send_sge);
+    queues->ours.numbers[index] = qp->qp_num;
+    queues->ours.first_packets[index] = randombytes_uniform(1 << 24);
+
+    /* Which memory a peer may write is for each registration to say. */
+    struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_INIT,
+                                     .port_num = queues->port_number,
+                                     .qp_access_flags =
+                                         IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE};
+    errno = queues->device->verbs->modify_qp(
+        qp, &attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    return errno ? refuse_errno(&queues->failure, KVF_ERR_DEVICE, "cannot start a queue pair") : 0;
+}
+
+static int create(struct queues *queues)
+{
+    const struct device *device = queues->device;
+    const struct ibv_device_attr *limits = &device->limits;
+    /* A flush completes every request, and one completion too many kills the queue. */
+    queues->depth = (uint32_t)min_u64(min_u64(LANE_DEPTH, (uint64_t)limits->max_qp_wr),
+                                      (uint64_t)limits->max_cqe / queues->lane_count);
+    queues->piece_limit = (uint32_t)min_u64(min_u64(REQUEST_PIECES, (uint64_t)limits->max_sge),
+                                            max_u64((uint64_t)limits->max_sge_rd, 1));
+    queues->ours.reads_served = (uint8_t)min_u64(READS_AT_ONCE, (uint64_t)limits->max_qp_rd_atom);
+    queues->cq = device->verbs->create_cq(
+        device->context, (int)(queues->depth * queues->lane_count), queues, device->completions, 0);
+    if (!queues->cq)
+        return refuse_locking(&queues->failure, "create a completion queue", device);
+    for (uint32_t i = 0; i < queues->lane_count; i++)
+        if (create_lane(queues, i))
+            return queues->failure.code;
+    if (queues->depth < LEAST_DEPTH || !queues->piece_limit)
+        return refuse(&queues->failure, KVF_ERR_DEVICE,
+                      "%s has queues of %u requests, and %d are needed; lower queue_pairs",
+                      device->name, queues->depth, LEAST_DEPTH);
+    return 0;
+}
+
+static struct ibv_ah_attr path_to_peer(const struct queues *queues)
+{
+    const struct port_address *ours = &queues->ours.address;
+    const struct port_address *theirs = &queues->theirs.address;
+    struct ibv_ah_attr path = {
+        .dlid = theirs->lid, .sl = queues->settings.service_level, .port_num = queues->port_number};
+    if (ours->needs_route_header || theirs->needs_route_header ||
+        memcmp(ours->gid.bytes, theirs->gid.bytes, 8) != 0) {
+        path.is_global = 1;
+        path.grh = (struct ibv_global_route){.sgid_index = (uint8_t)ours->gid.index,
+                                             .hop_limit = 64,
+                                             .traffic_class = queues->settings.traffic_class};
+        memcpy(path.grh.dgid.raw, theirs->gid.bytes, sizeof path.grh.dgid.raw);
+    }
+    return path;
+}
+
+/* A NIC waits 4.096 microseconds times two to this power. All its tries fit in our own deadline. */
+static uint8_t acknowledgement_timeout(uint64_t rail_timeout)
+{
+    uint8_t power = 10;
+    while (power < 17 && (RETRIES + 2) * (UINT64_C(4096) << (power + 1)) <= rail_timeout)
+        power++;
+    return power;
+}
+
+static int connect_lane(struct queues *queues, uint32_t index)
+{
+    const struct device *device = queues->device;
+    const struct endpoint *ours = &queues->ours;
+    const struct endpoint *theirs = &queues->theirs;
+    struct ibv_qp_attr attributes = {
+        .qp_state = IBV_QPS_RTR,
+        .path_mtu = (enum ibv_mtu)min_u64(ours->address.mtu, theirs->address.mtu),
+        .ah_attr = path_to_peer(queues),
+        .dest_qp_num = theirs->numbers[index],
+        .rq_psn = theirs->first_packets[index],
+        .sq_psn = ours->first_packets[index],
+        .max_dest_rd_atomic = ours->reads_served,
+        .max_rd_atomic =
+            (uint8_t)min_u64(theirs->reads_served, (uint64_t)device->limits.max_qp_init_rd_atom),
+        .min_rnr_timer = 12,
+        .timeout = acknowledgement_timeout(queues->settings.rail_timeout),
+        .retry_cnt = RETRIES};
+    struct ibv_qp *qp = queues->lanes[index].qp;
+    errno = device->verbs->modify_qp(qp, &attributes,
+                                     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                         IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+                                         IBV_QP_MIN_RNR_TIMER);
+    attributes.qp_state = IBV_QPS_RTS;
+    if (!errno)
+        errno = device->verbs->modify_qp(qp, &attributes,
+                                         IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
+                                             IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
+    if (!errno)
+        return 0;
+    int error = errno;
+    char from[GID_TEXT_SIZE];
+    char to[GID_TEXT_SIZE];
+    gid_format(&ours->address.gid, from);
+    gid_format(&theirs->address.gid, to);
+    errno = error;
+    return refuse_errno(&queues->failure, KVF_ERR_LINK, "no path from %s to %s", from, to);
+}
+
+void queues_prepare(struct queues *queues)
+{
+    if (!queues->cq && create(queues))
+        return;
+    for (uint32_t i = 0; queues->knows_theirs && i < queues->lane_count; i++)
+        if (connect_lane(queues, i))
+            return;
+}
+
+/* ---- Ending ---- */
+
+bool queues_halt(struct queues *queues)
+{
+    bool halted = true;
+    for (uint32_t i = 0; i < queues->lane_count; i++) {
+        struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
+        halted &= !queues->device->verbs->modify_qp(queues->lanes[i].qp, &attributes, IBV_QP_STATE);
+    }
+    return halted;
+}
+
+void queues_destroy(struct queues *queues)
+{
+    const struct verbs *verbs = queues->device->verbs;
+    for (uint32_t i = 0; i < queues->lane_count; i++) {
+        if (queues->lanes[i].qp)
+            verbs->destroy_qp(queues->lanes[i].qp);
+        queues->lanes[i].qp = NULL;
+    }
+    if (queues->cq)
+        verbs->destroy_cq(queues->cq);
+    queues->cq = NULL;
+}
+
+/* ---- Posting ---- */
+
+struct lane *queues_freest(struct queues *queues, uint32_t *request_limit)
+{
+    struct lane *best = queues->lanes;
+    for (struct lane *lane = best + 1; lane < queues->lanes + queues->lane_count; lane++)
+        if (lane->posted - lane->retired < best->posted - best->retired)
+            best = lane;
+    /* Two slots are kept: for the fence after WRITEs, and for a probe to drain the lane with. */
+    uint32_t usable = queues->depth - 2;
+    *request_limit = (uint32_t)min_u64(BATCH_REQUESTS, usable / 2);
+    return best->posted - best->retired + *request_limit <= usable ? best : NULL;
+}
+
+int lane_post(struct queues *queues, struct lane *lane, struct batch *batch)
+{
+    struct ibv_send_wr *requests = batch->requests;
+    for (uint32_t i = 0; i < batch->count; i++) {
+        requests[i].wr_id = (lane->posted + i) * LANE_LIMIT + (uint64_t)(lane - queues->lanes);
+        requests[i].next = i + 1 < batch->count ? &requests[i + 1] : NULL;
+    }
+    /* A NIC frees unsignalled slots only when a later request completes. Nothing is ever sent
+     * inline, which is a copy by the CPU and so impossible from a GPU. */
+    requests[batch->count - 1].send_flags = IBV_SEND_SIGNALED;
+    struct ibv_send_wr *refused = requests;
+    int error = ibv_post_send(lane->qp, requests, &refused);
+    if (error) {
+        lane->posted += refused ? (uint64_t)(refused - requests) : 0;
+        return error;
+    }
+    lane->posted += batch->count;
+    lane->signalled = lane->posted;
+    return 0;
+}
+
+struct lane *queues_find(struct queues *queues, const struct ibv_wc *completion, uint64_t *request)
+{
+    *request = completion->wr_id / LANE_LIMIT;
+    return &queues->lanes[completion->wr_id % LANE_LIMIT];
+}

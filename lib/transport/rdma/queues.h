@@ -1,0 +1,82 @@
+/* Our end of a rail: queue pairs, here called lanes, and their one completion queue.
+ * They serve for one connection, so that an old packet never meets a new one's numbers. */
+#pragma once
+
+#include "base/list.h"
+#include "transport/rdma/batch.h"
+#include "transport/rdma/nics.h"
+
+#define LANE_LIMIT 16
+#define LANE_DEPTH 128
+
+struct job;
+struct rail;
+
+/* What one end tells the other. */
+struct endpoint {
+    struct port_address address;
+    uint8_t reads_served; /* at once, on each lane */
+    uint32_t numbers[LANE_LIMIT], first_packets[LANE_LIMIT];
+};
+
+/* A posted request. It names bytes and not keys, so that it can be made again for another rail. */
+struct slot {
+    struct job *job; /* NULL for a probe */
+    uint64_t position;
+    uint32_t size;
+};
+
+struct lane {
+    struct ibv_qp *qp;
+    /* Counts of requests: all, up to the last signalled one, up to the last completion of any
+     * kind, and up to the last good one. */
+    uint64_t posted, signalled, reported, retired;
+    struct slot slots[LANE_DEPTH];
+};
+
+struct queue_settings {
+    uint8_t traffic_class, service_level;
+    uint64_t rail_timeout;
+};
+
+struct queues {
+    /* Set by the pump before an errand. */
+    const struct device *device;
+    uint8_t port_number;
+    struct queue_settings settings;
+    struct endpoint ours, theirs;
+    bool knows_theirs;
+    uint32_t lane_count;
+
+    /* Set by queues_prepare(). */
+    struct ibv_cq *cq;
+    uint32_t depth, piece_limit;
+    struct reason failure;
+
+    struct rail *rail;  /* the pump's; NULL once it has let go */
+    struct list errand; /* this and the next two are under the errands' lock */
+    bool prepared, discarded;
+    struct lane lanes[];
+};
+
+/* Makes the queues, if that is still to do, and connects them once the other end is known.
+ * Blocks, for a second if the peer's address does not answer. */
+void queues_prepare(struct queues *queues);
+/* Makes the NIC drop and flush every request, and stop serving the peer. */
+bool queues_halt(struct queues *queues);
+/* Once it returns, the NIC touches no memory for them. Blocks, and leaves the struct. */
+void queues_destroy(struct queues *queues);
+
+static inline struct slot *lane_slot(struct lane *lane, uint64_t request)
+{
+    return &lane->slots[request % LANE_DEPTH];
+}
+
+/* The lane with the most free slots, and how many requests a batch for it may have; NULL if that
+ * would be too few to be worth a completion. */
+struct lane *queues_freest(struct queues *queues, uint32_t *request_limit);
+/* Chains and posts a batch, with only its last request signalled. Returns 0 or an errno, and
+ * `posted` counts the requests that were taken in either case. */
+int lane_post(struct queues *queues, struct lane *lane, struct batch *batch);
+/* Which lane and request a completion is for. */
+struct lane *queues_find(struct queues *queues, const struct ibv_wc *completion, uint64_t *request);

@@ -1,0 +1,475 @@
+/* The life of a rail. The side that dialled offers queues, the other answers with its own, and each
+ * in turn proves them with a READ. Whatever goes wrong then, both halt, drain and start again. */
+#include "base/text.h"
+#include "system/clock.h"
+#include "transport/rdma/rdma.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DRAIN_TIMEOUT SECOND
+#define FIRST_RETRY_DELAY (100 * MILLISECOND)
+#define LONGEST_RETRY_DELAY (8 * SECOND)
+#define LONGEST_RETRY_DELAY_IF_NEVER_UP (120 * SECOND)
+
+/* ---- Messages ---- */
+
+void gid_encode(const struct gid *gid, struct buffer *message)
+{
+    put_bytes(message, gid->bytes, sizeof gid->bytes);
+    put_u8(message, gid->type);
+    put_u8(message, gid->subnet_bits);
+}
+
+struct gid gid_decode(struct reader *message)
+{
+    struct gid gid = {0};
+    const uint8_t *bytes = get_bytes(message, sizeof gid.bytes);
+    if (bytes)
+        memcpy(gid.bytes, bytes, sizeof gid.bytes);
+    gid.type = get_u8(message);
+    gid.subnet_bits = get_u8(message);
+    message->failed |= gid.type >= GID_TYPES || gid.subnet_bits > 128;
+    return gid;
+}
+
+static void encode_endpoint(const struct queues *queues, struct buffer *message)
+{
+    const struct endpoint *end = &queues->ours;
+    gid_encode(&end->address.gid, message);
+    put_u32(message, end->address.lid);
+    put_u8(message, end->address.mtu);
+    put_u8(message, end->address.needs_route_header);
+    put_u32(message, end->address.message_limit);
+    put_u8(message, end->reads_served);
+    for (uint32_t i = 0; i < queues->lane_count; i++) {
+        put_u32(message, end->numbers[i]);
+        put_u32(message, end->first_packets[i]);
+    }
+}
+
+static bool decode_endpoint(struct reader *message, uint32_t lane_count, struct endpoint *end)
+{
+    *end = (struct endpoint){.address.gid = gid_decode(message)};
+    end->address.lid = (uint16_t)get_u32(message);
+    end->address.mtu = get_u8(message);
+    end->address.needs_route_header = get_u8(message);
+    end->address.message_limit = get_u32(message);
+    end->reads_served = get_u8(message);
+    for (uint32_t i = 0; i < lane_count; i++) {
+        end->numbers[i] = get_u32(message);
+        end->first_packets[i] = get_u32(message);
+    }
+    return reader_done(message) && end->address.mtu >= IBV_MTU_256 &&
+           end->address.message_limit >= 256 && end->reads_served;
+}
+
+static void say(struct rail *rail, enum rdma_message kind, const struct reason *fault)
+{
+    struct buffer message = {0};
+    put_u8(&message, (uint8_t)kind);
+    put_u8(&message, rail->load->ports.ours);
+    put_u8(&message, rail->load->ports.theirs);
+    if (kind == SAY_RAIL_DOWN)
+        put_text(&message, fault->code ? fault->text : "");
+    else if (kind != SAY_RAIL_PROVEN)
+        encode_endpoint(rail->queues, &message);
+    bundle_say(rail->bundle, &message);
+}
+
+/* ---- Going down ---- */
+
+static void set_state(struct rail *rail, enum rail_state state)
+{
+    struct rdma *rdma = rail->bundle->rdma;
+    rdma->counters.rails_up[rail->load->ports.ours] += state == RAIL_UP;
+    rdma->counters.rails_up[rail->load->ports.ours] -= rail->state == RAIL_UP;
+    list_remove(&rail->preparing);
+    if (state == RAIL_PREPARING)
+        list_append(&rdma->preparing, &rail->preparing);
+    rail->state = state;
+    rail->load->up = state == RAIL_UP;
+    rail->progress_at = clock_now();
+    channel_wake(rail->bundle->channel);
+}
+
+static void settle_slots(struct rail *rail, struct lane *lane, uint64_t end, bool moved)
+{
+    struct rdma *rdma = rail->bundle->rdma;
+    while (lane->retired < end) {
+        const struct slot *slot = lane_slot(lane, lane->retired++);
+        if (!slot->job)
+            continue;
+        rail->load->in_flight -= slot->size;
+        if (moved)
+            rdma->counters.bytes[rail->load->ports.ours] += slot->size;
+        job_settle(rail->bundle, slot, moved);
+    }
+}
+
+/* The NIC must have let go of the memory of every request. */
+static void release_queues(struct rail *rail)
+{
+    struct queues *queues = rail->queues;
+    set_state(rail, RAIL_DOWN);
+    if (!queues)
+        return;
+    for (uint32_t i = 0; i < queues->lane_count; i++)
+        settle_slots(rail, &queues->lanes[i], queues->lanes[i].posted, false);
+    queues->rail = NULL;
+    rail->queues = NULL;
+    errands_discard(&rail->bundle->rdma->errands, queues);
+}
+
+/* For a NIC that does not flush: destroying a queue pair is the one other way to be sure of it. */
+static void force_down(struct rail *rail)
+{
+    queues_destroy(rail->queues);
+    release_queues(rail);
+}
+
+static void note_fault(struct rail *rail, const struct reason *fault)
+{
+    struct bundle *bundle = rail->bundle;
+    reason_format(&bundle->last_fault, fault->code, "%s to %s: %s", rail_port(rail)->name,
+                  bundle->peer.names[rail->load->ports.theirs], fault->text);
+    bundle->rdma->counters.rail_failures += rail->state == RAIL_UP;
+    int level = rail->state == RAIL_UP ? KVF_LOG_WARNING
+                : rail->has_failed     ? KVF_LOG_DEBUG
+                                       : KVF_LOG_INFO;
+    log_write(bundle->rdma->base.host->log, level, "an RDMA rail to %s is down: %s",
+              bundle->channel->peer_name, bundle->last_fault.text);
+    rail->has_failed = true;
+    rail->retry_at = clock_now() + rail->retry_delay;
+    rail->retry_delay =
+        min_u64(max_u64(2 * rail->retry_delay, FIRST_RETRY_DELAY),
+                rail->has_worked ? LONGEST_RETRY_DELAY : LONGEST_RETRY_DELAY_IF_NEVER_UP);
+    /* In case it was only slow. */
+    if (rail->state == RAIL_UP)
+        rail->load->batch_size = REQUEST_SIZE;
+}
+
+static void take_down(struct rail *rail, const struct reason *fault)
+{
+    if (fault->code)
+        note_fault(rail, fault);
+    if (rail->state == RAIL_DOWN || rail->state == RAIL_PREPARING)
+        release_queues(rail);
+    else if (queues_halt(rail->queues))
+        set_state(rail, RAIL_DRAINING);
+    else
+        force_down(rail);
+    if (rail->owes_down)
+        say(rail, SAY_RAIL_DOWN, fault);
+    rail->owes_down = false;
+}
+
+void rail_stop(struct rail *rail, int code, const char *format, ...)
+{
+    if (rail->state == RAIL_DOWN || rail->state == RAIL_DRAINING)
+        return;
+    struct reason fault = {.code = code};
+    va_list arguments;
+    va_start(arguments, format);
+    text_format_line(fault.text, sizeof fault.text, format, arguments);
+    va_end(arguments);
+    take_down(rail, &fault);
+}
+
+/* Only frames can still be in flight, and their staging is about to be deregistered. */
+void rail_close(struct rail *rail)
+{
+    rail->owes_down = false;
+    rail_stop(rail, 0, "closing");
+    release_queues(rail);
+}
+
+/* ---- Requests ---- */
+
+bool rail_is_busy(const struct rail *rail)
+{
+    for (uint32_t i = 0; rail->state >= RAIL_PROVING && i < rail->queues->lane_count; i++)
+        if (rail->queues->lanes[i].reported < rail->queues->lanes[i].posted)
+            return true;
+    return false;
+}
+
+static void count_slots(struct rail *rail)
+{
+    uint32_t request_limit;
+    rail->load->has_slots = queues_freest(rail->queues, &request_limit) != NULL;
+}
+
+uint32_t rail_post(struct rail *rail, struct lane *lane)
+{
+    struct rdma *rdma = rail->bundle->rdma;
+    if (rail->state != RAIL_DRAINING && !rail_is_busy(rail))
+        rail->progress_at = clock_now();
+    uint64_t first = lane->posted;
+    int error = lane_post(rail->queues, lane, &rdma->batch);
+    uint32_t posted = (uint32_t)(lane->posted - first);
+    for (uint32_t i = 0; i < posted; i++)
+        rail->load->in_flight += rdma->batch.sizes[i];
+    rdma->counters.requests += posted;
+    rdma->counters.signalled += !error;
+    count_slots(rail);
+    /* A queue that is full will empty, unless there is nothing in it. */
+    if (error && (error != ENOMEM || lane->posted == lane->retired)) {
+        struct reason reason;
+        errno = error;
+        reason_format_errno(&reason, KVF_ERR_DEVICE, "cannot post a request");
+        rail_stop(rail, reason.code, "%s", reason.text);
+    }
+    return posted;
+}
+
+struct ibv_sge rail_probe_piece(const struct rail *rail, uint32_t size)
+{
+    const struct region *beacon = &rail->bundle->rdma->beacon;
+    uint32_t key = key_at(beacon->transport_data, rail->queues->device->index, 0)->local;
+    return (struct ibv_sge){beacon->address, size, key};
+}
+
+static void probe(struct rail *rail, struct lane *lane, uint64_t size)
+{
+    const struct peer_ports *peer = &rail->bundle->peer;
+    const struct queues *queues = rail->queues;
+    struct batch *batch = &rail->bundle->rdma->batch;
+    uint32_t device = peer->devices[rail->load->ports.theirs];
+    size = min_u64(
+        size, min_u64(queues->ours.address.message_limit, queues->theirs.address.message_limit));
+    batch->count = 0;
+    batch_add_probe(batch, peer->beacon.address,
+                    key_at(peer->beacon.transport_data, device, 0)->remote,
+                    rail_probe_piece(rail, (uint32_t)size));
+    *lane_slot(lane, lane->posted) = (struct slot){0};
+    rail_post(rail, lane);
+}
+
+/* A list that was posted in part has lost its signalled tail, so nothing would tell of its end. */
+static void signal_tails(struct rail *rail)
+{
+    for (uint32_t i = 0; rail->state >= RAIL_UP && i < rail->queues->lane_count; i++) {
+        struct lane *lane = &rail->queues->lanes[i];
+        if (max_u64(lane->signalled, lane->reported) < lane->posted)
+            probe(rail, lane, 1);
+        if (rail->state >= RAIL_UP && max_u64(lane->signalled, lane->reported) < lane->posted)
+            bundle_wake_at(rail->bundle, rail->bundle->now + MILLISECOND);
+    }
+}
+
+static bool is_request_at_fault(enum ibv_wc_status status)
+{
+    return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_PROT_ERR ||
+           status == IBV_WC_LOC_ACCESS_ERR || status == IBV_WC_REM_ACCESS_ERR;
+}
+
+/* A failed completion has no valid opcode or length: its slot tells what it was. */
+static void complete(struct rail *rail, const struct ibv_wc *completion)
+{
+    struct bundle *bundle = rail->bundle;
+    uint64_t request;
+    struct lane *lane = queues_find(rail->queues, completion, &request);
+    lane->reported = request + 1;
+    if (completion->status == IBV_WC_SUCCESS) {
+        settle_slots(rail, lane, request + 1, true);
+        return;
+    }
+    struct reason reason;
+    reason_format(&reason, KVF_ERR_DEVICE, "the NIC reports \"%s\" (vendor code %#x)",
+                  bundle->rdma->nics.verbs.wc_status_str(completion->status),
+                  completion->vendor_err);
+    struct job *job = lane_slot(lane, request)->job;
+    if (job && is_request_at_fault(completion->status))
+        job_blame(bundle, job, &reason);
+    rail_stop(rail, reason.code, "%s", reason.text);
+}
+
+static bool reap(struct rail *rail)
+{
+    struct ibv_wc completions[32];
+    int count = ibv_poll_cq(rail->queues->cq, COUNT_OF(completions), completions);
+    if (count < 0) {
+        rail_stop(rail, KVF_ERR_DEVICE, "its completion queue has failed");
+        if (rail->queues)
+            force_down(rail);
+        return true;
+    }
+    for (int i = 0; i < count && rail->queues; i++)
+        complete(rail, &completions[i]);
+    if (count && rail->state == RAIL_UP) {
+        uint64_t now = clock_now();
+        rail->load->batch_size =
+            batch_size_after(rail->load->batch_size, (now - rail->progress_at) / (uint64_t)count,
+                             rail->bundle->rdma->settings.rail_timeout);
+        rail->progress_at = now;
+        count_slots(rail);
+    }
+    return count > 0;
+}
+
+bool rail_rest(struct rail *rail)
+{
+    if (!rail_is_busy(rail))
+        return true;
+    if (ibv_req_notify_cq(rail->queues->cq, 0))
+        bundle_wake_at(rail->bundle, clock_now() + MILLISECOND);
+    /* A completion that came before that rings no bell. */
+    return !reap(rail);
+}
+
+/* ---- Coming up ---- */
+
+static void prepare(struct rail *rail, const struct endpoint *theirs)
+{
+    struct queues *queues = rail->queues;
+    struct reason fault;
+    if (theirs) {
+        queues->theirs = *theirs;
+        queues->knows_theirs = true;
+    }
+    if (errands_prepare(&rail->bundle->rdma->errands, queues, &fault))
+        take_down(rail, &fault);
+    else
+        set_state(rail, RAIL_PREPARING);
+}
+
+static void begin(struct rail *rail, const struct endpoint *theirs)
+{
+    struct bundle *bundle = rail->bundle;
+    struct port *port = rail_port(rail);
+    if (rail->has_failed || port->problem.code)
+        port_refresh(port, bundle->rdma->gid_setting);
+    struct reason fault = port->problem;
+    struct queues *queues =
+        fault.code ? NULL : calloc(1, sizeof *queues + bundle->lane_count * sizeof(struct lane));
+    if (!queues) {
+        if (!fault.code)
+            (void)refuse_memory(&fault);
+        take_down(rail, &fault);
+        return;
+    }
+    queues->device = port->device;
+    queues->port_number = port->number;
+    queues->settings = bundle->rdma->settings;
+    queues->ours.address = port->address;
+    queues->lane_count = bundle->lane_count;
+    queues->rail = rail;
+    list_init(&queues->errand);
+    rail->queues = queues;
+    prepare(rail, theirs);
+}
+
+static void prove(struct rail *rail)
+{
+    set_state(rail, RAIL_PROVING);
+    for (uint32_t i = 0; rail->state == RAIL_PROVING && i < rail->queues->lane_count; i++)
+        probe(rail, &rail->queues->lanes[i], BEACON_SIZE);
+}
+
+static void go_on_when_prepared(struct rail *rail)
+{
+    bool dialled = rail->bundle->channel->dialled;
+    if (rail->queues->failure.code) {
+        struct reason fault = rail->queues->failure;
+        take_down(rail, &fault);
+    } else if (dialled && rail->queues->knows_theirs) {
+        prove(rail);
+    } else {
+        rail->owes_down = rail->awaits_down = true;
+        say(rail, dialled ? SAY_RAIL_OFFER : SAY_RAIL_ANSWER, NULL);
+        set_state(rail, RAIL_WAITING);
+    }
+}
+
+static void come_up(struct rail *rail)
+{
+    struct bundle *bundle = rail->bundle;
+    char address[GID_TEXT_SIZE];
+    gid_format(&rail->queues->ours.address.gid, address);
+    log_write(bundle->rdma->base.host->log, rail->has_failed ? KVF_LOG_INFO : KVF_LOG_DEBUG,
+              "an RDMA rail to %s is up: %s (%s) to %s", bundle->channel->peer_name,
+              rail_port(rail)->name, address, bundle->peer.names[rail->load->ports.theirs]);
+    if (bundle->channel->dialled)
+        say(rail, SAY_RAIL_PROVEN, NULL);
+    set_state(rail, RAIL_UP);
+    count_slots(rail);
+    rail->has_worked = true;
+    rail->has_failed = false;
+    rail->retry_delay = FIRST_RETRY_DELAY;
+}
+
+static bool hear_down(struct rail *rail, struct reader *message)
+{
+    char why[KVF_MESSAGE_SIZE];
+    get_text(message, why, sizeof why);
+    if (!reader_done(message) || !rail->awaits_down)
+        return false;
+    rail->awaits_down = false;
+    rail_stop(rail, why[0] ? KVF_ERR_LINK : 0, "at the peer, %s", why);
+    return true;
+}
+
+bool rail_hear(struct rail *rail, enum rdma_message kind, struct reader *message)
+{
+    struct bundle *bundle = rail->bundle;
+    bool dialled = bundle->channel->dialled;
+    struct endpoint theirs;
+    if (kind == SAY_RAIL_DOWN)
+        return hear_down(rail, message);
+    if (dialled != (kind == SAY_RAIL_ANSWER) || rail->awaits_down == (kind == SAY_RAIL_OFFER))
+        return false;
+    if (kind != SAY_RAIL_PROVEN && !decode_endpoint(message, bundle->lane_count, &theirs))
+        return false;
+
+    if (kind == SAY_RAIL_OFFER) {
+        if (rail->state == RAIL_DRAINING)
+            force_down(rail);
+        rail->owes_down = rail->awaits_down = true;
+        begin(rail, &theirs);
+    } else if (rail->state == RAIL_WAITING) { /* or else our "down" is on its way */
+        if (dialled)
+            prepare(rail, &theirs);
+        else
+            prove(rail);
+    }
+    return true;
+}
+
+/* The deadline is our own, because a NIC may retry for ever and an error may never come. */
+static void check_progress(struct rail *rail)
+{
+    struct bundle *bundle = rail->bundle;
+    uint64_t timeout = bundle->rdma->settings.rail_timeout;
+    if (!rail_is_busy(rail)) {
+        if (rail->state == RAIL_PROVING)
+            come_up(rail);
+        else if (rail->state == RAIL_DRAINING)
+            release_queues(rail);
+    } else if (rail->state == RAIL_DRAINING) {
+        if (bundle_due(bundle, rail->progress_at + DRAIN_TIMEOUT))
+            force_down(rail);
+    } else if (bundle_due(bundle, rail->progress_at + timeout)) {
+        rail_stop(rail, KVF_ERR_LINK, "no %s for %.3g s",
+                  rail->state == RAIL_UP ? "progress" : "answer to a probe",
+                  ns_to_seconds(timeout));
+    }
+}
+
+bool rail_progress(struct rail *rail)
+{
+    struct bundle *bundle = rail->bundle;
+    enum rail_state before = rail->state;
+    bool reaped = rail_is_busy(rail) && reap(rail);
+    signal_tails(rail);
+    check_progress(rail);
+    if (rail->state == RAIL_PREPARING && errands_prepared(&bundle->rdma->errands, rail->queues))
+        go_on_when_prepared(rail);
+    if (rail->state == RAIL_DOWN && bundle->channel->dialled && !rail->awaits_down &&
+        !bundle->channel->failure.code && bundle_due(bundle, rail->retry_at)) {
+        begin(rail, NULL);
+        return true;
+    }
+    return reaped || rail->state != before;
+}

@@ -1,0 +1,3 @@
+if have_rdma
+  check_tests += {'rdma-decisions': files('decisions.c')}
+endif
