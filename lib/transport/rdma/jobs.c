@@ -18,10 +18,10 @@
 static uint64_t unposted_bytes(const struct job *job)
 {
     uint64_t bytes = job->walk->bytes - job->position;
-    for (size_t at = 0; at < job->again.size; at += sizeof(struct stretch)) {
-        struct stretch stretch;
-        memcpy(&stretch, job->again.data + at, sizeof stretch);
-        bytes += stretch.size;
+    for (size_t at = 0; at < job->again.size; at += sizeof(struct gap)) {
+        struct gap gap;
+        memcpy(&gap, job->again.data + at, sizeof gap);
+        bytes += gap.size;
     }
     return bytes;
 }
@@ -85,14 +85,14 @@ void job_blame(struct bundle *bundle, struct job *job, const struct reason *reas
     job_stop(bundle, job);
 }
 
-static void post_again(struct bundle *bundle, struct job *job, struct stretch stretch)
+static void post_again(struct bundle *bundle, struct job *job, struct gap gap)
 {
-    put_bytes(&job->again, &stretch, sizeof stretch);
+    put_bytes(&job->again, &gap, sizeof gap);
     if (job->again.failed) {
         bundle_fail(bundle, KVF_ERR_NO_MEMORY, "out of memory");
         return;
     }
-    bundle->queued += stretch.size;
+    bundle->queued += gap.size;
     bundle->rdma->counters.requests_repeated++;
     /* To the front: these are the oldest bytes, and frames are scattered in order. */
     list_remove(&job->node);
@@ -109,7 +109,7 @@ void job_settle(struct bundle *bundle, const struct slot *slot, bool moved)
         if (job->move)
             job->move->finished = job->finished;
     } else if (!job->stopped && slot->size) {
-        post_again(bundle, job, (struct stretch){slot->position, slot->size});
+        post_again(bundle, job, (struct gap){slot->position, slot->size});
     }
     if (!job->pending && (job->stopped || job->finished == job->walk->bytes))
         end_job(bundle, job);
@@ -127,10 +127,11 @@ static uint64_t rails_for(const struct bundle *bundle, const struct job *job)
 }
 
 /* Adds up to `size` of the job's next bytes to the batch, and returns how many. */
-static uint64_t take_turn(struct bundle *bundle, struct job *job, struct lane *lane, uint64_t size)
+static uint64_t take_turn(struct bundle *bundle, struct job *job, struct queue_pair *pair,
+                          uint64_t size)
 {
     struct batch *batch = &bundle->rdma->batch;
-    struct stretch next = {job->position, job->walk->bytes - job->position};
+    struct gap next = {job->position, job->walk->bytes - job->position};
     uint8_t *repeated = job->again.size ? job->again.data + job->again.size - sizeof next : NULL;
     if (repeated)
         memcpy(&next, repeated, sizeof next);
@@ -140,13 +141,13 @@ static uint64_t take_turn(struct bundle *bundle, struct job *job, struct lane *l
               next.position + min_u64(next.size, size));
     uint64_t taken = 0;
     for (uint32_t i = first; i < batch->count; i++) {
-        *lane_slot(lane, lane->posted + i) =
+        *slot_at(pair, pair->posted + i) =
             (struct slot){job, next.position + taken, batch->sizes[i]};
         taken += batch->sizes[i];
         job->pending++;
     }
 
-    next = (struct stretch){next.position + taken, next.size - taken};
+    next = (struct gap){next.position + taken, next.size - taken};
     if (!repeated)
         job->position = next.position;
     else if (next.size)
@@ -158,16 +159,16 @@ static uint64_t take_turn(struct bundle *bundle, struct job *job, struct lane *l
 }
 
 /* A WRITE completes when the peer's NIC has it, which may be before its memory does. A READ behind
- * it on the same lane cannot overtake it. */
-static void fence_writes(struct rail *rail, struct lane *lane)
+ * it on the same queue pair cannot overtake it. */
+static void fence_writes(struct rail *rail, struct queue_pair *pair)
 {
     struct batch *batch = &rail->bundle->rdma->batch;
     for (uint32_t i = batch->count; i-- > 0;) {
         const struct ibv_send_wr *write = &batch->requests[i];
         if (write->opcode != IBV_WR_RDMA_WRITE)
             continue;
-        struct job *job = lane_slot(lane, lane->posted + i)->job;
-        *lane_slot(lane, lane->posted + batch->count) = (struct slot){.job = job};
+        struct job *job = slot_at(pair, pair->posted + i)->job;
+        *slot_at(pair, pair->posted + batch->count) = (struct slot){.job = job};
         job->pending++;
         batch_add_probe(batch, write->wr.rdma.remote_addr + batch->sizes[i] - 1,
                         write->wr.rdma.rkey, rail_probe_piece(rail, 1));
@@ -175,7 +176,7 @@ static void fence_writes(struct rail *rail, struct lane *lane)
     }
 }
 
-static struct lane *begin_batch(struct rail *rail)
+static struct queue_pair *begin_batch(struct rail *rail)
 {
     const struct queues *queues = rail->queues;
     struct batch *batch = &rail->bundle->rdma->batch;
@@ -194,9 +195,9 @@ static bool post_batch(struct bundle *bundle, struct job *job, int index, uint64
 {
     struct rail *rail = &bundle->rails[index];
     struct batch *batch = &bundle->rdma->batch;
-    struct lane *lane = begin_batch(rail);
+    struct queue_pair *pair = begin_batch(rail);
     while (size && batch->count < batch->request_limit && rails_for(bundle, job) >> index & 1) {
-        size -= take_turn(bundle, job, lane, min_u64(size, TURN_SIZE));
+        size -= take_turn(bundle, job, pair, min_u64(size, TURN_SIZE));
         bool has_more = job->again.size || job->position < job->walk->bytes;
         if (has_more && !job->move)
             continue; /* a frame is of no use before those ahead of it */
@@ -208,14 +209,14 @@ static bool post_batch(struct bundle *bundle, struct job *job, int index, uint64
             break;
         job = CONTAINER_OF(next == &bundle->queue ? next->next : next, struct job, node);
     }
-    fence_writes(rail, lane);
+    fence_writes(rail, pair);
 
-    /* Posting may take the rail down, and the lane with it. */
+    /* Posting may take the rail down, and the queue pair with it. */
     struct slot slots[COUNT_OF(batch->requests)];
     uint32_t count = batch->count;
     for (uint32_t i = 0; i < count; i++)
-        slots[i] = *lane_slot(lane, lane->posted + i);
-    uint32_t posted = rail_post(rail, lane);
+        slots[i] = *slot_at(pair, pair->posted + i);
+    uint32_t posted = rail_post(rail, pair);
     for (uint32_t i = posted; i < count; i++)
         job_settle(bundle, &slots[i], false);
     return posted == count;
@@ -245,10 +246,10 @@ static bool post_next_batch(struct bundle *bundle)
 
 static bool holds_overdue_job(struct rail *rail)
 {
-    for (uint32_t i = 0; i < rail->queues->lane_count; i++) {
-        struct lane *lane = &rail->queues->lanes[i];
-        for (uint64_t request = lane->retired; request < lane->posted; request++) {
-            const struct job *job = lane_slot(lane, request)->job;
+    for (uint32_t i = 0; i < rail->queues->pair_count; i++) {
+        struct queue_pair *pair = &rail->queues->pairs[i];
+        for (uint64_t request = pair->retired; request < pair->posted; request++) {
+            const struct job *job = slot_at(pair, request)->job;
             if (job && job->stopped && bundle_due(rail->bundle, job->stopped_at + STOP_GRACE))
                 return true;
         }

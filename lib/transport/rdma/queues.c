@@ -41,7 +41,7 @@ static struct ibv_qp *create_qp(const struct queues *queues, struct ibv_qp_cap *
     return qp;
 }
 
-static int create_lane(struct queues *queues, uint32_t index)
+static int create_pair(struct queues *queues, uint32_t index)
 {
     struct ibv_qp *qp;
     struct ibv_qp_cap granted;
@@ -61,7 +61,7 @@ static int create_lane(struct queues *queues, uint32_t index)
         else
             return refuse_locking(&queues->failure, "create a queue pair", queues->device);
     }
-    queues->lanes[index].qp = qp;
+    queues->pairs[index].qp = qp;
     queues->depth = (uint32_t)min_u64(queues->depth, granted.max_send_wr);
     queues->piece_limit = (uint32_t)min_u64(queues->piece_limit, granted.max_send_sge);
     queues->ours.numbers[index] = qp->qp_num;
@@ -82,17 +82,17 @@ static int create(struct queues *queues)
     const struct device *device = queues->device;
     const struct ibv_device_attr *limits = &device->limits;
     /* A flush completes every request, and one completion too many kills the queue. */
-    queues->depth = (uint32_t)min_u64(min_u64(LANE_DEPTH, (uint64_t)limits->max_qp_wr),
-                                      (uint64_t)limits->max_cqe / queues->lane_count);
+    queues->depth = (uint32_t)min_u64(min_u64(QUEUE_DEPTH, (uint64_t)limits->max_qp_wr),
+                                      (uint64_t)limits->max_cqe / queues->pair_count);
     queues->piece_limit = (uint32_t)min_u64(min_u64(REQUEST_PIECES, (uint64_t)limits->max_sge),
                                             max_u64((uint64_t)limits->max_sge_rd, 1));
     queues->ours.reads_served = (uint8_t)min_u64(READS_AT_ONCE, (uint64_t)limits->max_qp_rd_atom);
     queues->cq = device->verbs->create_cq(
-        device->context, (int)(queues->depth * queues->lane_count), queues, device->completions, 0);
+        device->context, (int)(queues->depth * queues->pair_count), queues, device->completions, 0);
     if (!queues->cq)
         return refuse_locking(&queues->failure, "create a completion queue", device);
-    for (uint32_t i = 0; i < queues->lane_count; i++)
-        if (create_lane(queues, i))
+    for (uint32_t i = 0; i < queues->pair_count; i++)
+        if (create_pair(queues, i))
             return queues->failure.code;
     if (queues->depth < LEAST_DEPTH || !queues->piece_limit)
         return refuse(&queues->failure, KVF_ERR_DEVICE,
@@ -127,7 +127,7 @@ static uint8_t acknowledgement_timeout(uint64_t rail_timeout)
     return power;
 }
 
-static int connect_lane(struct queues *queues, uint32_t index)
+static int connect_pair(struct queues *queues, uint32_t index)
 {
     const struct device *device = queues->device;
     const struct endpoint *ours = &queues->ours;
@@ -145,7 +145,7 @@ static int connect_lane(struct queues *queues, uint32_t index)
         .min_rnr_timer = 12,
         .timeout = acknowledgement_timeout(queues->settings.rail_timeout),
         .retry_cnt = RETRIES};
-    struct ibv_qp *qp = queues->lanes[index].qp;
+    struct ibv_qp *qp = queues->pairs[index].qp;
     errno = device->verbs->modify_qp(qp, &attributes,
                                      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                                          IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
@@ -170,8 +170,8 @@ void queues_prepare(struct queues *queues)
 {
     if (!queues->cq && create(queues))
         return;
-    for (uint32_t i = 0; queues->knows_theirs && i < queues->lane_count; i++)
-        if (connect_lane(queues, i))
+    for (uint32_t i = 0; queues->knows_theirs && i < queues->pair_count; i++)
+        if (connect_pair(queues, i))
             return;
 }
 
@@ -180,9 +180,9 @@ void queues_prepare(struct queues *queues)
 bool queues_halt(struct queues *queues)
 {
     bool halted = true;
-    for (uint32_t i = 0; i < queues->lane_count; i++) {
+    for (uint32_t i = 0; i < queues->pair_count; i++) {
         struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
-        halted &= !queues->device->verbs->modify_qp(queues->lanes[i].qp, &attributes, IBV_QP_STATE);
+        halted &= !queues->device->verbs->modify_qp(queues->pairs[i].qp, &attributes, IBV_QP_STATE);
     }
     return halted;
 }
@@ -190,10 +190,10 @@ bool queues_halt(struct queues *queues)
 void queues_destroy(struct queues *queues)
 {
     const struct verbs *verbs = queues->device->verbs;
-    for (uint32_t i = 0; i < queues->lane_count; i++) {
-        if (queues->lanes[i].qp)
-            verbs->destroy_qp(queues->lanes[i].qp);
-        queues->lanes[i].qp = NULL;
+    for (uint32_t i = 0; i < queues->pair_count; i++) {
+        if (queues->pairs[i].qp)
+            verbs->destroy_qp(queues->pairs[i].qp);
+        queues->pairs[i].qp = NULL;
     }
     if (queues->cq)
         verbs->destroy_cq(queues->cq);
@@ -202,41 +202,44 @@ void queues_destroy(struct queues *queues)
 
 /* ---- Posting ---- */
 
-struct lane *queues_freest(struct queues *queues, uint32_t *request_limit)
+struct queue_pair *queues_freest(struct queues *queues, uint32_t *request_limit)
 {
-    struct lane *best = queues->lanes;
-    for (struct lane *lane = best + 1; lane < queues->lanes + queues->lane_count; lane++)
-        if (lane->posted - lane->retired < best->posted - best->retired)
-            best = lane;
-    /* Two slots are kept: for the fence after WRITEs, and for a probe to drain the lane with. */
+    struct queue_pair *best = queues->pairs;
+    for (struct queue_pair *pair = best + 1; pair < queues->pairs + queues->pair_count; pair++)
+        if (pair->posted - pair->retired < best->posted - best->retired)
+            best = pair;
+    /* Two slots are kept: for the fence after WRITEs, and for a probe to drain the queue pair with.
+     */
     uint32_t usable = queues->depth - 2;
     *request_limit = (uint32_t)min_u64(BATCH_REQUESTS, usable / 2);
     return best->posted - best->retired + *request_limit <= usable ? best : NULL;
 }
 
-int lane_post(struct queues *queues, struct lane *lane, struct batch *batch)
+int queues_post(struct queues *queues, struct queue_pair *pair, struct batch *batch)
 {
     struct ibv_send_wr *requests = batch->requests;
     for (uint32_t i = 0; i < batch->count; i++) {
-        requests[i].wr_id = (lane->posted + i) * LANE_LIMIT + (uint64_t)(lane - queues->lanes);
+        requests[i].wr_id =
+            (pair->posted + i) * QUEUE_PAIR_LIMIT + (uint64_t)(pair - queues->pairs);
         requests[i].next = i + 1 < batch->count ? &requests[i + 1] : NULL;
     }
     /* A NIC frees unsignalled slots only when a later request completes. Nothing is ever sent
      * inline, which is a copy by the CPU and so impossible from a GPU. */
     requests[batch->count - 1].send_flags = IBV_SEND_SIGNALED;
     struct ibv_send_wr *refused = requests;
-    int error = ibv_post_send(lane->qp, requests, &refused);
+    int error = ibv_post_send(pair->qp, requests, &refused);
     if (error) {
-        lane->posted += refused ? (uint64_t)(refused - requests) : 0;
+        pair->posted += refused ? (uint64_t)(refused - requests) : 0;
         return error;
     }
-    lane->posted += batch->count;
-    lane->signalled = lane->posted;
+    pair->posted += batch->count;
+    pair->signalled = pair->posted;
     return 0;
 }
 
-struct lane *queues_find(struct queues *queues, const struct ibv_wc *completion, uint64_t *request)
+struct queue_pair *queues_find(struct queues *queues, const struct ibv_wc *completion,
+                               uint64_t *request)
 {
-    *request = completion->wr_id / LANE_LIMIT;
-    return &queues->lanes[completion->wr_id % LANE_LIMIT];
+    *request = completion->wr_id / QUEUE_PAIR_LIMIT;
+    return &queues->pairs[completion->wr_id % QUEUE_PAIR_LIMIT];
 }

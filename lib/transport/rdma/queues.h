@@ -1,4 +1,4 @@
-/* Our end of a rail: queue pairs, here called lanes, and their one completion queue.
+/* Our end of a rail: queue pairs and their one completion queue.
  * They serve for one connection, so that an old packet never meets a new one's numbers. */
 #pragma once
 
@@ -6,8 +6,8 @@
 #include "transport/rdma/batch.h"
 #include "transport/rdma/nics.h"
 
-#define LANE_LIMIT 16
-#define LANE_DEPTH 128
+#define QUEUE_PAIR_LIMIT 16
+#define QUEUE_DEPTH 128
 
 struct job;
 struct rail;
@@ -15,8 +15,8 @@ struct rail;
 /* What one end tells the other. */
 struct endpoint {
     struct port_address address;
-    uint8_t reads_served; /* at once, on each lane */
-    uint32_t numbers[LANE_LIMIT], first_packets[LANE_LIMIT];
+    uint8_t reads_served; /* at once, on each queue pair */
+    uint32_t numbers[QUEUE_PAIR_LIMIT], first_packets[QUEUE_PAIR_LIMIT];
 };
 
 /* A posted request. It names bytes and not keys, so that it can be made again for another rail. */
@@ -26,12 +26,12 @@ struct slot {
     uint32_t size;
 };
 
-struct lane {
+struct queue_pair {
     struct ibv_qp *qp;
     /* Counts of requests: all, up to the last signalled one, up to the last completion of any
      * kind, and up to the last good one. */
     uint64_t posted, signalled, reported, retired;
-    struct slot slots[LANE_DEPTH];
+    struct slot slots[QUEUE_DEPTH];
 };
 
 struct queue_settings {
@@ -46,7 +46,7 @@ struct queues {
     struct queue_settings settings;
     struct endpoint ours, theirs;
     bool knows_theirs;
-    uint32_t lane_count;
+    uint32_t pair_count;
 
     /* Set by queues_prepare(). */
     struct ibv_cq *cq;
@@ -56,7 +56,7 @@ struct queues {
     struct rail *rail;  /* the pump's; NULL once it has let go */
     struct list errand; /* this and the next two are under the errands' lock */
     bool prepared, discarded;
-    struct lane lanes[];
+    struct queue_pair pairs[];
 };
 
 /* Makes the queues, if that is still to do, and connects them once the other end is known.
@@ -67,16 +67,17 @@ bool queues_halt(struct queues *queues);
 /* Once it returns, the NIC touches no memory for them. Blocks, and leaves the struct. */
 void queues_destroy(struct queues *queues);
 
-static inline struct slot *lane_slot(struct lane *lane, uint64_t request)
+static inline struct slot *slot_at(struct queue_pair *pair, uint64_t request)
 {
-    return &lane->slots[request % LANE_DEPTH];
+    return &pair->slots[request % QUEUE_DEPTH];
 }
 
-/* The lane with the most free slots, and how many requests a batch for it may have; NULL if that
- * would be too few to be worth a completion. */
-struct lane *queues_freest(struct queues *queues, uint32_t *request_limit);
+/* The queue pair with the most free slots, and how many requests a batch for it may have; NULL if
+ * that would be too few to be worth a completion. */
+struct queue_pair *queues_freest(struct queues *queues, uint32_t *request_limit);
 /* Chains and posts a batch, with only its last request signalled. Returns 0 or an errno, and
  * `posted` counts the requests that were taken in either case. */
-int lane_post(struct queues *queues, struct lane *lane, struct batch *batch);
-/* Which lane and request a completion is for. */
-struct lane *queues_find(struct queues *queues, const struct ibv_wc *completion, uint64_t *request);
+int queues_post(struct queues *queues, struct queue_pair *pair, struct batch *batch);
+/* Which queue pair and request a completion is for. */
+struct queue_pair *queues_find(struct queues *queues, const struct ibv_wc *completion,
+                               uint64_t *request);

@@ -43,13 +43,13 @@ static void encode_endpoint(const struct queues *queues, struct buffer *message)
     put_u8(message, end->address.needs_route_header);
     put_u32(message, end->address.message_limit);
     put_u8(message, end->reads_served);
-    for (uint32_t i = 0; i < queues->lane_count; i++) {
+    for (uint32_t i = 0; i < queues->pair_count; i++) {
         put_u32(message, end->numbers[i]);
         put_u32(message, end->first_packets[i]);
     }
 }
 
-static bool decode_endpoint(struct reader *message, uint32_t lane_count, struct endpoint *end)
+static bool decode_endpoint(struct reader *message, uint32_t pair_count, struct endpoint *end)
 {
     *end = (struct endpoint){.address.gid = gid_decode(message)};
     end->address.lid = (uint16_t)get_u32(message);
@@ -57,7 +57,7 @@ static bool decode_endpoint(struct reader *message, uint32_t lane_count, struct 
     end->address.needs_route_header = get_u8(message);
     end->address.message_limit = get_u32(message);
     end->reads_served = get_u8(message);
-    for (uint32_t i = 0; i < lane_count; i++) {
+    for (uint32_t i = 0; i < pair_count; i++) {
         end->numbers[i] = get_u32(message);
         end->first_packets[i] = get_u32(message);
     }
@@ -94,11 +94,11 @@ static void set_state(struct rail *rail, enum rail_state state)
     channel_wake(rail->bundle->channel);
 }
 
-static void settle_slots(struct rail *rail, struct lane *lane, uint64_t end, bool moved)
+static void settle_slots(struct rail *rail, struct queue_pair *pair, uint64_t end, bool moved)
 {
     struct rdma *rdma = rail->bundle->rdma;
-    while (lane->retired < end) {
-        const struct slot *slot = lane_slot(lane, lane->retired++);
+    while (pair->retired < end) {
+        const struct slot *slot = slot_at(pair, pair->retired++);
         if (!slot->job)
             continue;
         rail->load->in_flight -= slot->size;
@@ -115,8 +115,8 @@ static void release_queues(struct rail *rail)
     set_state(rail, RAIL_DOWN);
     if (!queues)
         return;
-    for (uint32_t i = 0; i < queues->lane_count; i++)
-        settle_slots(rail, &queues->lanes[i], queues->lanes[i].posted, false);
+    for (uint32_t i = 0; i < queues->pair_count; i++)
+        settle_slots(rail, &queues->pairs[i], queues->pairs[i].posted, false);
     queues->rail = NULL;
     rail->queues = NULL;
     errands_discard(&rail->bundle->rdma->errands, queues);
@@ -189,8 +189,8 @@ void rail_close(struct rail *rail)
 
 bool rail_is_busy(const struct rail *rail)
 {
-    for (uint32_t i = 0; rail->state >= RAIL_PROVING && i < rail->queues->lane_count; i++)
-        if (rail->queues->lanes[i].reported < rail->queues->lanes[i].posted)
+    for (uint32_t i = 0; rail->state >= RAIL_PROVING && i < rail->queues->pair_count; i++)
+        if (rail->queues->pairs[i].reported < rail->queues->pairs[i].posted)
             return true;
     return false;
 }
@@ -201,21 +201,21 @@ static void count_slots(struct rail *rail)
     rail->load->has_slots = queues_freest(rail->queues, &request_limit) != NULL;
 }
 
-uint32_t rail_post(struct rail *rail, struct lane *lane)
+uint32_t rail_post(struct rail *rail, struct queue_pair *pair)
 {
     struct rdma *rdma = rail->bundle->rdma;
     if (rail->state != RAIL_DRAINING && !rail_is_busy(rail))
         rail->progress_at = clock_now();
-    uint64_t first = lane->posted;
-    int error = lane_post(rail->queues, lane, &rdma->batch);
-    uint32_t posted = (uint32_t)(lane->posted - first);
+    uint64_t first = pair->posted;
+    int error = queues_post(rail->queues, pair, &rdma->batch);
+    uint32_t posted = (uint32_t)(pair->posted - first);
     for (uint32_t i = 0; i < posted; i++)
         rail->load->in_flight += rdma->batch.sizes[i];
     rdma->counters.requests += posted;
     rdma->counters.signalled += !error;
     count_slots(rail);
     /* A queue that is full will empty, unless there is nothing in it. */
-    if (error && (error != ENOMEM || lane->posted == lane->retired)) {
+    if (error && (error != ENOMEM || pair->posted == pair->retired)) {
         struct reason reason;
         errno = error;
         reason_format_errno(&reason, KVF_ERR_DEVICE, "cannot post a request");
@@ -231,7 +231,7 @@ struct ibv_sge rail_probe_piece(const struct rail *rail, uint32_t size)
     return (struct ibv_sge){beacon->address, size, key};
 }
 
-static void probe(struct rail *rail, struct lane *lane, uint64_t size)
+static void probe(struct rail *rail, struct queue_pair *pair, uint64_t size)
 {
     const struct peer_ports *peer = &rail->bundle->peer;
     const struct queues *queues = rail->queues;
@@ -243,18 +243,18 @@ static void probe(struct rail *rail, struct lane *lane, uint64_t size)
     batch_add_probe(batch, peer->beacon.address,
                     key_at(peer->beacon.transport_data, device, 0)->remote,
                     rail_probe_piece(rail, (uint32_t)size));
-    *lane_slot(lane, lane->posted) = (struct slot){0};
-    rail_post(rail, lane);
+    *slot_at(pair, pair->posted) = (struct slot){0};
+    rail_post(rail, pair);
 }
 
 /* A list that was posted in part has lost its signalled tail, so nothing would tell of its end. */
 static void signal_tails(struct rail *rail)
 {
-    for (uint32_t i = 0; rail->state >= RAIL_UP && i < rail->queues->lane_count; i++) {
-        struct lane *lane = &rail->queues->lanes[i];
-        if (max_u64(lane->signalled, lane->reported) < lane->posted)
-            probe(rail, lane, 1);
-        if (rail->state >= RAIL_UP && max_u64(lane->signalled, lane->reported) < lane->posted)
+    for (uint32_t i = 0; rail->state >= RAIL_UP && i < rail->queues->pair_count; i++) {
+        struct queue_pair *pair = &rail->queues->pairs[i];
+        if (max_u64(pair->signalled, pair->reported) < pair->posted)
+            probe(rail, pair, 1);
+        if (rail->state >= RAIL_UP && max_u64(pair->signalled, pair->reported) < pair->posted)
             bundle_wake_at(rail->bundle, rail->bundle->now + MILLISECOND);
     }
 }
@@ -270,17 +270,17 @@ static void complete(struct rail *rail, const struct ibv_wc *completion)
 {
     struct bundle *bundle = rail->bundle;
     uint64_t request;
-    struct lane *lane = queues_find(rail->queues, completion, &request);
-    lane->reported = request + 1;
+    struct queue_pair *pair = queues_find(rail->queues, completion, &request);
+    pair->reported = request + 1;
     if (completion->status == IBV_WC_SUCCESS) {
-        settle_slots(rail, lane, request + 1, true);
+        settle_slots(rail, pair, request + 1, true);
         return;
     }
     struct reason reason;
     reason_format(&reason, KVF_ERR_DEVICE, "the NIC reports \"%s\" (vendor code %#x)",
                   bundle->rdma->nics.verbs.wc_status_str(completion->status),
                   completion->vendor_err);
-    struct job *job = lane_slot(lane, request)->job;
+    struct job *job = slot_at(pair, request)->job;
     if (job && is_request_at_fault(completion->status))
         job_blame(bundle, job, &reason);
     rail_stop(rail, reason.code, "%s", reason.text);
@@ -343,7 +343,8 @@ static void begin(struct rail *rail, const struct endpoint *theirs)
         port_refresh(port, bundle->rdma->gid_setting);
     struct reason fault = port->problem;
     struct queues *queues =
-        fault.code ? NULL : calloc(1, sizeof *queues + bundle->lane_count * sizeof(struct lane));
+        fault.code ? NULL
+                   : calloc(1, sizeof *queues + bundle->pair_count * sizeof(struct queue_pair));
     if (!queues) {
         if (!fault.code)
             (void)refuse_memory(&fault);
@@ -354,7 +355,7 @@ static void begin(struct rail *rail, const struct endpoint *theirs)
     queues->port_number = port->number;
     queues->settings = bundle->rdma->settings;
     queues->ours.address = port->address;
-    queues->lane_count = bundle->lane_count;
+    queues->pair_count = bundle->pair_count;
     queues->rail = rail;
     list_init(&queues->errand);
     rail->queues = queues;
@@ -364,8 +365,8 @@ static void begin(struct rail *rail, const struct endpoint *theirs)
 static void prove(struct rail *rail)
 {
     set_state(rail, RAIL_PROVING);
-    for (uint32_t i = 0; rail->state == RAIL_PROVING && i < rail->queues->lane_count; i++)
-        probe(rail, &rail->queues->lanes[i], BEACON_SIZE);
+    for (uint32_t i = 0; rail->state == RAIL_PROVING && i < rail->queues->pair_count; i++)
+        probe(rail, &rail->queues->pairs[i], BEACON_SIZE);
 }
 
 static void go_on_when_prepared(struct rail *rail)
@@ -420,7 +421,7 @@ bool rail_hear(struct rail *rail, enum rdma_message kind, struct reader *message
         return hear_down(rail, message);
     if (dialled != (kind == SAY_RAIL_ANSWER) || rail->awaits_down == (kind == SAY_RAIL_OFFER))
         return false;
-    if (kind != SAY_RAIL_PROVEN && !decode_endpoint(message, bundle->lane_count, &theirs))
+    if (kind != SAY_RAIL_PROVEN && !decode_endpoint(message, bundle->pair_count, &theirs))
         return false;
 
     if (kind == SAY_RAIL_OFFER) {

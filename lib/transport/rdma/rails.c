@@ -9,7 +9,7 @@ void rails_say_ports(struct bundle *bundle)
     const struct rdma *rdma = bundle->rdma;
     struct buffer message = {0};
     put_u8(&message, SAY_PORTS);
-    put_u8(&message, (uint8_t)rdma->lane_count);
+    put_u8(&message, (uint8_t)rdma->pair_count);
     put_u64(&message, packed_size(bundle));
     put_u32(&message, rdma->nics.port_count);
     for (uint32_t i = 0; i < rdma->nics.port_count; i++) {
@@ -103,15 +103,15 @@ void rails_add_nearest(struct bundle *bundle, struct affinity affinity)
 
 bool rails_hear_ports(struct bundle *bundle, struct reader *message)
 {
-    uint32_t lane_count = get_u8(message);
+    uint32_t pair_count = get_u8(message);
     uint64_t staging_size = get_u64(message);
     struct reason reason = {0};
-    if (bundle->peer.count || !lane_count || !decode_ports(&bundle->peer, message, &reason)) {
+    if (bundle->peer.count || !pair_count || !decode_ports(&bundle->peer, message, &reason)) {
         if (reason.code == KVF_ERR_NO_MEMORY)
             channel_fail(bundle->channel, &reason);
         return false;
     }
-    bundle->lane_count = (uint32_t)min_u64(lane_count, bundle->rdma->lane_count);
+    bundle->pair_count = (uint32_t)min_u64(pair_count, bundle->rdma->pair_count);
     if (bundle->channel->dialled)
         add_pairs(bundle, (struct affinity){UINT32_MAX, UINT32_MAX});
     if (bundle->channel->dialled && !bundle->rail_count) {

@@ -23,9 +23,9 @@ static int check_config(const kvf_config *config, struct reason *reason)
     if (config->service_level > 15)
         return refuse(reason, KVF_ERR_INVALID, "service_level is %u; it must be 0 to 15",
                       config->service_level);
-    if (config->queue_pairs > LANE_LIMIT)
+    if (config->queue_pairs > QUEUE_PAIR_LIMIT)
         return refuse(reason, KVF_ERR_LIMIT, "queue_pairs is %u; it must be 1 to %d",
-                      config->queue_pairs, LANE_LIMIT);
+                      config->queue_pairs, QUEUE_PAIR_LIMIT);
     return 0;
 }
 
@@ -97,7 +97,7 @@ static int start(struct transport_host *host, struct transport **transport, stru
     rdma->settings =
         (struct queue_settings){(uint8_t)config->traffic_class, (uint8_t)config->service_level,
                                 seconds_to_ns(config->rail_timeout)};
-    rdma->lane_count = config->queue_pairs;
+    rdma->pair_count = config->queue_pairs;
     list_init(&rdma->bundles);
     list_init(&rdma->preparing);
 

@@ -23,7 +23,7 @@ struct rdma {
     struct nics nics;
     char *gid_setting;
     struct queue_settings settings;
-    uint32_t lane_count;
+    uint32_t pair_count;
     struct region beacon; /* zeros for a peer's probes to read, and then where ours land */
     struct errands errands;
     struct watch errand_bell;
@@ -73,7 +73,8 @@ struct rail {
     uint64_t retry_at, retry_delay;
 };
 
-struct stretch {
+/* Bytes of a walk that were posted and did not move. */
+struct gap {
     uint64_t position, size;
 };
 
@@ -84,7 +85,7 @@ struct job {
     bool write, stopped;
     struct affinity affinity;
     uint64_t position;   /* of the first byte that has never been posted */
-    struct buffer again; /* stretches that a rail did not finish */
+    struct buffer again; /* gaps that a rail left */
     uint64_t finished;   /* bytes */
     uint32_t pending;    /* slots */
     uint64_t stopped_at;
@@ -104,7 +105,7 @@ struct bundle {
     struct list node;
     uint64_t now;
     struct peer_ports peer; /* none until it has told them */
-    uint32_t lane_count;
+    uint32_t pair_count;
 
     struct rail rails[RAIL_LIMIT];
     struct rail_load loads[RAIL_LIMIT];
@@ -164,7 +165,7 @@ struct gid gid_decode(struct reader *message);
 bool rail_hear(struct rail *rail, enum rdma_message kind, struct reader *message);
 bool rail_progress(struct rail *rail);
 /* Posts the transport's batch, whose slots the caller has filled in. Returns how many went. */
-uint32_t rail_post(struct rail *rail, struct lane *lane);
+uint32_t rail_post(struct rail *rail, struct queue_pair *pair);
 /* Where a probe's bytes land. */
 struct ibv_sge rail_probe_piece(const struct rail *rail, uint32_t size);
 bool rail_is_busy(const struct rail *rail);

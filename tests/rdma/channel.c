@@ -1,0 +1,485 @@
+/* The RDMA transport by itself, on a NIC. The case "strict" needs the strict NIC, and the case
+ * "cables" the guest. */
+#include "rig.h"
+#include "strict.h"
+#include "system/clock.h"
+#include "transport/rdma/explain.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static const enum move_kind kinds[] = {MOVE_READ, MOVE_WRITE, MOVE_PUSH};
+
+static struct rig *connected(void)
+{
+    struct rig *rig = rig_create();
+    rig_connect(rig);
+    return rig;
+}
+
+/* The side that posts a kind of move's requests, when bytes go from sender to receiver. */
+static int poster(enum move_kind kind)
+{
+    return kind == MOVE_WRITE ? SENDER : RECEIVER;
+}
+
+/* ---- Any NIC ---- */
+
+START_TEST(every_kind_of_move_works_both_ways_at_once)
+{
+    struct rig *rig = connected();
+    static const uint64_t runs[] = {1000, 4096, 300 * KIB};
+    struct trip *trips[18];
+    for (size_t i = 0; i < COUNT_OF(trips); i++)
+        trips[i] =
+            rig_copy(rig, kinds[i % 3], i / 3 % 2, i < 12 ? 200 * KIB : 1500 * KIB, runs[i / 6]);
+    for (size_t i = 0; i < COUNT_OF(trips); i++)
+        rig_check(rig, trips[i]);
+    ck_assert_uint_eq(rig_counter(rig, RECEIVER, "rdma_rail_failures"), 0);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(direct_moves_need_nothing_of_the_peers_cpu)
+{
+    struct rig *rig = connected();
+    struct trip *read = rig_copy(rig, MOVE_READ, SENDER, MIB, 64 * KIB);
+    struct trip *write = rig_copy(rig, MOVE_WRITE, RECEIVER, MIB, 64 * KIB);
+    rig->ends[SENDER].frozen = true;
+    rig_check(rig, read);
+    rig_check(rig, write);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_large_move_does_not_starve_a_small_one)
+{
+    struct rig *rig = connected();
+    struct shared *source = rig_share(rig, SENDER, 4 * MIB, 0);
+    struct shared *target = rig_share(rig, RECEIVER, 4 * MIB, 0);
+    struct trip *large[32];
+    for (size_t i = 0; i < COUNT_OF(large); i++)
+        large[i] = rig_move(rig, MOVE_READ, source, target, 256 * KIB);
+    rig_step(rig);
+    rig_check(rig, rig_copy(rig, kinds[2 * _i], SENDER, 4 * KIB, 4 * KIB));
+    ck_assert_uint_lt(rig_counter(rig, RECEIVER, "rdma_bytes"), 64 * MIB);
+    for (size_t i = 0; i < COUNT_OF(large); i++)
+        rig_cancel(rig, large[i], RECEIVER);
+    for (size_t i = 0; i < COUNT_OF(large); i++)
+        rig_finish(rig, large[i]);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_cancelled_move_leaves_its_pages_and_the_other_moves_alone)
+{
+    struct rig *rig = connected();
+    struct trip *cancelled = rig_copy(rig, kinds[2 * _i], SENDER, 6 * MIB, 64 * KIB);
+    struct trip *other = rig_copy(rig, kinds[2 * _i], SENDER, 3 * MIB, 64 * KIB);
+    while (!rig_counter(rig, RECEIVER, "rdma_bytes"))
+        rig_step(rig);
+    rig->ends[SENDER].frozen = true;
+    rig_cancel(rig, cancelled, RECEIVER);
+    while (cancelled->going[RECEIVER])
+        rig_step(rig);
+    char *pages = cancelled->target->own.base;
+    memset(pages, 7, 6 * MIB);
+    rig->ends[SENDER].frozen = false;
+    rig_check(rig, other);
+    rig_finish(rig, cancelled);
+    ck_assert(pages[0] == 7 && memcmp(pages, pages + 1, 6 * MIB - 1) == 0);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(the_nic_refuses_writes_to_a_region_that_did_not_opt_in)
+{
+    struct rig *rig = connected();
+    struct shared *source = rig_share(rig, RECEIVER, 64 * KIB, 0);
+    struct shared *pool = rig_share(rig, SENDER, 64 * KIB, KVF_REGION_RAW_READ);
+    memset(pool->own.base, 0, 64 * KIB);
+    ck_assert(!rdma_transport.reaches(&rig->ends[RECEIVER].channel, MOVE_WRITE, &source->own,
+                                      &pool->imported));
+    ck_assert_int_eq(rig_finish(rig, rig_move(rig, MOVE_WRITE, source, pool, 4 * KIB)),
+                     KVF_ERR_DEVICE);
+    ck_assert(!pool->own.base[0] && memcmp(pool->own.base, pool->own.base + 1, 64 * KIB - 1) == 0);
+    rig_check(rig, rig_move(rig, MOVE_READ, pool, source, 4 * KIB));
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(read_only_memory_can_be_a_source)
+{
+    struct rig *rig = connected();
+    struct transport *transport = rig->ends[RECEIVER].transport;
+    struct shared *weights = rig_share(rig, RECEIVER, 64 * KIB, 0);
+    struct shared *copy = rig_share(rig, SENDER, 64 * KIB, KVF_REGION_RAW_WRITE);
+    struct reason reason;
+    rdma_transport.unpin(transport, &weights->own);
+    ck_assert_int_eq(mprotect(weights->own.base, 64 * KIB, PROT_READ), 0);
+    ck_assert_int_eq(rdma_transport.pin(transport, &weights->own, &reason), 0);
+    ck_assert(!rdma_transport.reaches(&rig->ends[RECEIVER].channel, MOVE_READ, &weights->own,
+                                      &copy->imported));
+    rig_check(rig, rig_move(rig, MOVE_WRITE, weights, copy, 4 * KIB));
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(two_sides_with_other_settings_agree)
+{
+    struct rig *rig = rig_create();
+    rig->ends[SENDER].config.queue_pairs = 4;
+    rig->ends[RECEIVER].config.queue_pairs = 3;
+    rig->ends[RECEIVER].config.staging_size = 64 * KIB;
+    rig_connect(rig);
+    rig_check(rig, rig_copy(rig, MOVE_PUSH, SENDER, 300 * KIB, 300));
+    rig_check(rig, rig_copy(rig, MOVE_PUSH, RECEIVER, 300 * KIB, 300));
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_wrong_setting_is_named)
+{
+    static const struct {
+        kvf_config config;
+        int code;
+        const char *words;
+    } cases[] = {
+        {{.devices = "mlx9_77"}, KVF_ERR_TRANSPORT, "\"mlx9_77\""},
+        {{.gid = "10.0.0.0/40"}, KVF_ERR_INVALID, "10.0.0.0/40"},
+        {{.gid = "203.0.113.0/24"}, KVF_ERR_TRANSPORT, "no GID that matches"},
+        {{.traffic_class = 256}, KVF_ERR_INVALID, "traffic_class is 256"},
+        {{.service_level = 16}, KVF_ERR_INVALID, "service_level is 16"},
+        {{.queue_pairs = 17}, KVF_ERR_LIMIT, "queue_pairs is 17"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct transport_host host = {.config = &cases[i].config};
+        struct transport *transport;
+        struct reason reason;
+        ck_assert_int_eq(rdma_transport.start(&host, &transport, &reason), cases[i].code);
+        ck_assert_msg(strstr(reason.text, cases[i].words), "%s", reason.text);
+    }
+}
+END_TEST
+
+START_TEST(a_malformed_message_fails_the_channel)
+{
+    static const struct {
+        uint8_t bytes[56];
+        size_t size;
+    } cases[] = {
+        {{0}, 0},
+        {{99}, 1},
+        {{1, 2}, 20},                  /* ports, again */
+        {{2, 0, 0}, 56},               /* an offer for a rail that is up */
+        {{3, 40, 0}, 3},               /* no such port */
+        {{5, 0, 0, 200}, 7},           /* a reason that is cut short */
+        {{8, [17] = 1}, 49},           /* a frame with no staging */
+        {{9, 1}, 5},                   /* credit for nothing */
+        {{7, [11] = 32, [17] = 1}, 29} /* too few keys */
+    };
+    struct rig *rig = rig_create();
+    rig_start(rig);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        ck_assert(rig_open(rig));
+        struct channel *channel = &rig->ends[SENDER].channel;
+        struct reader message = reader_of(cases[i].bytes, cases[i].size);
+        rdma_transport.hear(channel, &message);
+        ck_assert_msg(channel->failure.code == KVF_ERR_PROTOCOL, "case %zu", i);
+        rig_step(rig);
+        rig_close_channel(rig);
+    }
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(the_host_is_explained)
+{
+    struct buffer json = {0};
+    rdma_explain(&json);
+    put_u8(&json, 0);
+    ck_assert_ptr_nonnull(strstr((char *)json.data, "\"available\": true"));
+    ck_assert_ptr_nonnull(strstr(
+        (char *)json.data, in_guest() ? "\"10.77.1.2\", \"interface\": \"b1\", \"chosen\": true"
+                                      : "\"chosen\": true"));
+    buffer_free(&json);
+}
+END_TEST
+
+/* ---- The strict NIC ---- */
+
+START_TEST(registration_is_split_and_all_or_nothing)
+{
+    struct strict_nic *nic = strict_nic();
+    struct rig *rig = connected();
+    struct transport *transport = rig->ends[SENDER].transport;
+    int before = nic->registrations;
+    struct shared *repeat = rig_share(rig, SENDER, 3 * MIB + MIB / 2, 0);
+    int each = nic->registrations - before;
+    ck_assert_int_ge(each, 4);
+
+    struct reason reason;
+    struct region original = {.address = repeat->own.address, .size = repeat->own.size};
+    original.base = repeat->own.base;
+    struct region overlap = {.address = original.address + 4097, .size = 2 * MIB};
+    overlap.base = original.base + 4097;
+    ck_assert_int_eq(rdma_transport.pin(transport, &original, &reason), 0);
+    ck_assert_int_eq(rdma_transport.pin(transport, &overlap, &reason), 0);
+    rdma_transport.unpin(transport, &original);
+    rdma_transport.unpin(transport, &overlap);
+
+    nic->refuse_registration = each / 2 + 1; /* the third chunk */
+    ck_assert_int_eq(rdma_transport.pin(transport, &original, &reason), KVF_ERR_DEVICE);
+    ck_assert_ptr_nonnull(strstr(reason.text, "cannot pin 3.5 MiB on "));
+    ck_assert_ptr_null(original.transport_data);
+    ck_assert_int_eq(nic->registrations, before + each);
+
+    struct shared *target = rig_share(rig, RECEIVER, repeat->own.size, 0);
+    rig_check(rig, rig_move(rig, MOVE_READ, repeat, target, 7 * 32 * KIB));
+    ck_assert_int_gt(nic->partial_posts, 0);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(only_a_raw_write_region_is_writable_and_nothing_outlives_its_channel)
+{
+    struct strict_nic *nic = strict_nic();
+    struct rig *rig = rig_create();
+    for (int side = 0; side < 2; side++) {
+        rig->ends[side].config.traffic_class = 106;
+        rig->ends[side].config.service_level = 3;
+    }
+    rig_start(rig);
+    int at_start = nic->registrations;
+    ck_assert(rig_open(rig));
+    ck_assert_int_eq(nic->traffic_class, 106);
+    ck_assert_int_eq(nic->service_level, 3);
+
+    int before = nic->registrations;
+    struct shared *sent = rig_share(rig, SENDER, 4 * KIB, KVF_REGION_RAW_READ);
+    struct shared *received = rig_share(rig, RECEIVER, 4 * KIB, 0);
+    int regions = nic->registrations - before;
+    rig_check(rig, rig_move(rig, MOVE_PUSH, sent, received, 256));
+    rig_check(rig, rig_move(rig, MOVE_PUSH, received, sent, 256));
+    ck_assert_int_eq(nic->remotely_writable, 0);
+    ck_assert_int_eq(nic->relaxed, nic->registrations);
+    rig_share(rig, SENDER, 4 * KIB, KVF_REGION_RAW_WRITE);
+    ck_assert_int_gt(nic->remotely_writable, 0);
+
+    rig_close_channel(rig);
+    ck_assert_int_eq(nic->registrations, at_start + regions + nic->remotely_writable);
+    rig_destroy(rig);
+    ck_assert_int_eq(nic->registrations, 0);
+    ck_assert_int_eq(nic->queue_pairs, 0);
+}
+END_TEST
+
+START_TEST(reads_flushed_by_the_fault_of_another_are_posted_again)
+{
+    struct rig *rig = connected();
+    struct trip *faulty = rig_copy(rig, MOVE_READ, SENDER, 4 * KIB, 4 * KIB);
+    struct trip *innocent = rig_copy(rig, MOVE_READ, SENDER, MIB, 16 * KIB);
+    strict_nic()->spoil_read = 1;
+    ck_assert_int_eq(rig_finish(rig, faulty), KVF_ERR_DEVICE);
+    ck_assert_ptr_nonnull(strstr(faulty->moves[RECEIVER].result.text, "remote access error"));
+    rig_check(rig, innocent);
+    ck_assert_uint_eq(rig_counter(rig, RECEIVER, "rdma_rail_failures"), 1);
+    ck_assert_uint_gt(rig_counter(rig, RECEIVER, "rdma_requests_repeated"), 2);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_rail_heals_after_each_kind_of_event)
+{
+    static const enum ibv_event_type events[] = {IBV_EVENT_QP_FATAL, IBV_EVENT_QP_ACCESS_ERR,
+                                                 IBV_EVENT_CQ_ERR, IBV_EVENT_PORT_ERR,
+                                                 IBV_EVENT_DEVICE_FATAL};
+    struct rig *rig = connected();
+    uint64_t rails = rig_counter(rig, RECEIVER, "rdma_rails_up");
+    for (size_t i = 0; i < COUNT_OF(events); i++) {
+        uint64_t failures = rig_counter(rig, RECEIVER, "rdma_rail_failures");
+        struct trip *trip = rig_copy(rig, kinds[i % 3], SENDER, MIB, 16 * KIB);
+        rig_step(rig);
+        strict_nic()->raise(events[i]);
+        rig_check(rig, trip);
+        while (rig_counter(rig, RECEIVER, "rdma_rail_failures") == failures)
+            rig_step(rig);
+        rig_await_rails(rig, rails);
+    }
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_cancel_ends_even_if_the_nic_never_flushes)
+{
+    struct rig *rig = connected();
+    struct trip *trip = rig_copy(rig, MOVE_READ, SENDER, MIB, 64 * KIB);
+    int queue_pairs = strict_nic()->queue_pairs;
+    strict_nic()->silent = true;
+    rig->ends[SENDER].frozen = true;
+    rig_step(rig);
+    rig_cancel(rig, trip, RECEIVER);
+    ck_assert_int_eq(rig_finish(rig, trip), KVF_ERR_ABORTED);
+    ck_assert_int_lt(strict_nic()->queue_pairs, queue_pairs);
+
+    strict_nic()->silent = false;
+    rig->ends[SENDER].frozen = false;
+    rig_check(rig, rig_move(rig, MOVE_READ, trip->source, trip->target, 64 * KIB));
+    rig_destroy(rig);
+}
+END_TEST
+
+/* ---- The guest's cables ---- */
+
+static struct rig *connected_with_timeout(double rail_timeout)
+{
+    struct rig *rig = rig_create();
+    for (int side = 0; side < 2; side++)
+        rig->ends[side].config.rail_timeout = rail_timeout;
+    rig_connect(rig);
+    return rig;
+}
+
+/* The ports stay up, so nothing but a deadline can tell. */
+static void swallow_packets(int cable)
+{
+    command("tc qdisc replace dev a%d root netem loss 100%%", cable);
+    command("tc qdisc replace dev b%d root netem loss 100%%", cable);
+}
+
+START_TEST(a_slow_rail_takes_less)
+{
+    struct rig *rig = connected();
+    command("tc qdisc replace dev a1 root netem rate 16mbit limit 100000");
+    uint64_t before[] = {bytes_sent("a0"), bytes_sent("a1")};
+    struct shared *source = rig_share(rig, SENDER, 8 * MIB, 0);
+    struct shared *target = rig_share(rig, RECEIVER, 8 * MIB, 0);
+    struct trip *trips[4];
+    for (size_t i = 0; i < COUNT_OF(trips); i++)
+        trips[i] = rig_move(rig, MOVE_READ, source, target, 256 * KIB);
+    for (size_t i = 0; i < COUNT_OF(trips); i++)
+        rig_check(rig, trips[i]);
+    ck_assert_uint_gt(bytes_sent("a1") - before[1], MIB);
+    ck_assert_uint_gt(bytes_sent("a0") - before[0], bytes_sent("a1") - before[1]);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_silent_rail_is_given_up_and_comes_back)
+{
+    struct rig *rig = connected_with_timeout(1);
+    swallow_packets(1);
+    rig_check(rig, rig_copy(rig, kinds[_i], SENDER, 2 * MIB, 64 * KIB));
+    ck_assert_uint_gt(rig_counter(rig, poster(kinds[_i]), "rdma_requests_repeated"), 0);
+    ck_assert_ptr_nonnull(strstr(rig->ends[poster(kinds[_i])].last_warning, "is down"));
+    restore_cables();
+    rig_await_rails(rig, 2);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_write_is_not_repeated_while_its_first_copy_could_still_land)
+{
+    struct rig *rig = connected_with_timeout(1);
+    swallow_packets(1);
+    struct trip *write = rig_copy(rig, MOVE_WRITE, RECEIVER, MIB, 64 * KIB);
+    rig->ends[SENDER].frozen = true;
+    while (!rig_counter(rig, RECEIVER, "rdma_requests_repeated"))
+        rig_step(rig);
+    rig_run_for(rig, SECOND / 2);
+    ck_assert(write->going[RECEIVER]);
+    rig->ends[SENDER].frozen = false;
+    rig_check(rig, write);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_cancel_on_dead_rails_needs_no_peer_and_fails_nothing_else)
+{
+    struct rig *rig = connected_with_timeout(1000);
+    swallow_packets(0);
+    swallow_packets(1);
+    struct trip *cancelled = rig_copy(rig, MOVE_READ, SENDER, MIB, 64 * KIB);
+    struct trip *other = rig_copy(rig, MOVE_READ, SENDER, MIB, 64 * KIB);
+    rig->ends[SENDER].frozen = true;
+    rig_step(rig);
+    rig_cancel(rig, cancelled, RECEIVER);
+    ck_assert_int_eq(rig_finish(rig, cancelled), KVF_ERR_ABORTED);
+    ck_assert_uint_eq(rig_counter(rig, RECEIVER, "rdma_rail_failures"), 0);
+    restore_cables();
+    rig->ends[SENDER].frozen = false;
+    rig_check(rig, other);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_rail_that_drops_large_packets_fails_its_proof)
+{
+    /* As a switch with a small MTU would. */
+    command("tc qdisc replace dev a1 root tbf rate 1gbit burst 2000 limit 100000");
+    struct rig *rig = rig_create();
+    rig->ends[RECEIVER].config.rail_timeout = rig->ends[SENDER].config.rail_timeout = 4;
+    rig_start(rig);
+    ck_assert(rig_open(rig));
+    rig_check(rig, rig_copy(rig, MOVE_READ, SENDER, MIB, 64 * KIB));
+    ck_assert_uint_eq(rig_counter(rig, RECEIVER, "rdma_rails_up"), 1);
+    restore_cables();
+    rig_await_rails(rig, 2);
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_channel_with_no_path_says_why)
+{
+    struct rig *rig = rig_create();
+    rig->ends[SENDER].config.devices = "rxe_a0";
+    rig->ends[RECEIVER].config.devices = "rxe_b0";
+    rig->ends[RECEIVER].config.rail_timeout = 0.5;
+    swallow_packets(0);
+    rig_start(rig);
+    ck_assert(!rig_open(rig));
+    const char *why = rig->ends[RECEIVER].channel.failure.text;
+    ck_assert_msg(strstr(why, "no rail works") && strstr(why, "rxe_b0:1 to rxe_a0:1"), "%s", why);
+    rig_destroy(rig);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("rdma channel");
+    TCase *any = tcase_create("any");
+    tcase_add_test(any, every_kind_of_move_works_both_ways_at_once);
+    tcase_add_test(any, direct_moves_need_nothing_of_the_peers_cpu);
+    tcase_add_loop_test(any, a_large_move_does_not_starve_a_small_one, 0, 2);
+    tcase_add_loop_test(any, a_cancelled_move_leaves_its_pages_and_the_other_moves_alone, 0, 2);
+    tcase_add_test(any, the_nic_refuses_writes_to_a_region_that_did_not_opt_in);
+    tcase_add_test(any, read_only_memory_can_be_a_source);
+    tcase_add_test(any, two_sides_with_other_settings_agree);
+    tcase_add_test(any, a_wrong_setting_is_named);
+    tcase_add_test(any, a_malformed_message_fails_the_channel);
+    tcase_add_test(any, the_host_is_explained);
+    suite_add_tcase(suite, any);
+
+    TCase *strict = tcase_create("strict");
+    tcase_add_test(strict, registration_is_split_and_all_or_nothing);
+    tcase_add_test(strict, only_a_raw_write_region_is_writable_and_nothing_outlives_its_channel);
+    tcase_add_test(strict, reads_flushed_by_the_fault_of_another_are_posted_again);
+    tcase_add_test(strict, a_rail_heals_after_each_kind_of_event);
+    tcase_add_test(strict, a_cancel_ends_even_if_the_nic_never_flushes);
+    if (strict_nic())
+        suite_add_tcase(suite, strict);
+
+    TCase *cables = tcase_create("cables");
+    tcase_add_checked_fixture(cables, restore_cables, NULL);
+    tcase_add_unchecked_fixture(cables, NULL, restore_cables);
+    tcase_add_test(cables, a_slow_rail_takes_less);
+    tcase_add_loop_test(cables, a_silent_rail_is_given_up_and_comes_back, 0, 3);
+    tcase_add_test(cables, a_write_is_not_repeated_while_its_first_copy_could_still_land);
+    tcase_add_test(cables, a_cancel_on_dead_rails_needs_no_peer_and_fails_nothing_else);
+    tcase_add_test(cables, a_rail_that_drops_large_packets_fails_its_proof);
+    tcase_add_test(cables, a_channel_with_no_path_says_why);
+    if (in_guest())
+        suite_add_tcase(suite, cables);
+    return suite;
+}

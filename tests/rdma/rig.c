@@ -1,0 +1,286 @@
+#include "rig.h"
+
+#include "base/text.h"
+#include "system/clock.h"
+
+#include <poll.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+static const struct transport_ops *const ops = &rdma_transport;
+
+static void keep_line(void *context, int level, const char *message)
+{
+    struct end *end = context;
+    if (level <= KVF_LOG_WARNING)
+        text_copy(end->last_warning, sizeof end->last_warning, message);
+    if (getenv("KVFERRY_TEST_VERBOSE"))
+        printf("%.3f %s\n", ns_to_seconds(clock_now()), message);
+}
+
+struct rig *rig_create(void)
+{
+    struct rig *rig = calloc(1, sizeof *rig);
+    ck_assert(rig && sodium_init() >= 0);
+    list_init(&rig->regions);
+    list_init(&rig->trips);
+    for (int side = 0; side < 2; side++)
+        rig->ends[side].config = (kvf_config){.devices = devices_of(side),
+                                              .queue_pairs = 2,
+                                              .staging_size = 2 * MIB,
+                                              .peer_timeout = 60,
+                                              .rail_timeout = 20};
+    return rig;
+}
+
+void rig_start(struct rig *rig)
+{
+    for (struct end *end = rig->ends; end < rig->ends + 2; end++) {
+        struct reason reason;
+        log_init(&end->log, KVF_LOG_DEBUG, keep_line, end);
+        end->host = (struct transport_host){&end->config, &end->poller, NULL, &end->log, {0}};
+        list_init(&end->host.awake);
+        struct memory_settings settings = {1, 10, &end->log, &end->poller};
+        bool failed = poller_open(&end->poller, &reason) ||
+                      memory_open(&settings, &end->host.memory, &reason) ||
+                      ops->start(&end->host, &end->transport, &reason);
+        ck_assert_msg(!failed, "%s", reason.text);
+    }
+}
+
+static void deliver(struct end *from, struct end *to)
+{
+    struct buffer said = from->channel.outbox;
+    from->channel.outbox = (struct buffer){0};
+    for (struct reader all = reader_of(said.data, said.size); all.size;) {
+        struct reader message = get_blob(&all);
+        ops->hear(&to->channel, &message);
+        channel_wake(&to->channel);
+    }
+    buffer_free(&said);
+}
+
+/* Like the pump, it calls progress() only when the transport has asked for that. */
+static void run_end(struct rig *rig, int side)
+{
+    struct end *end = &rig->ends[side];
+    struct channel *channel = &end->channel;
+    poller_dispatch(&end->poller);
+    if (!end->deaf)
+        deliver(&rig->ends[1 - side], end);
+    if (!list_empty(&channel->awake) || clock_now() >= channel->wake_at) {
+        list_remove(&channel->awake);
+        enum pace pace = ops->progress(channel, clock_now(), MIB);
+        if (pace == PACE_BUSY || (pace == PACE_WAITING && !ops->rest(channel)))
+            channel_wake(channel);
+    }
+    while (!list_empty(&channel->ended)) {
+        struct move *move = LIST_POP(&channel->ended, struct move, node);
+        CONTAINER_OF(move - side, struct trip, moves)->going[side] = false;
+    }
+}
+
+void rig_step(struct rig *rig)
+{
+    struct pollfd fds[2];
+    bool busy = false;
+    for (int side = 0; side < 2; side++)
+        if (!rig->ends[side].frozen)
+            run_end(rig, side);
+    for (int side = 0; side < 2; side++) {
+        const struct end *end = &rig->ends[side];
+        fds[side] = (struct pollfd){.fd = end->frozen ? -1 : end->poller.fd, .events = POLLIN};
+        busy |= !end->frozen && (!list_empty(&end->channel.awake) ||
+                                 (!end->deaf && rig->ends[1 - side].channel.outbox.size));
+    }
+    if (!busy)
+        poll(fds, 2, 5);
+}
+
+void rig_run_for(struct rig *rig, uint64_t duration)
+{
+    for (uint64_t until = clock_now() + duration; clock_now() < until;)
+        rig_step(rig);
+}
+
+bool rig_open(struct rig *rig)
+{
+    struct channel *channels[2];
+    for (int side = 0; side < 2; side++) {
+        struct channel *channel = channels[side] = &rig->ends[side].channel;
+        channel_init(channel, rig->ends[side].transport);
+        channel->dialled = side == RECEIVER;
+        channel->peer_name = side == RECEIVER ? "the sender" : "the receiver";
+        ops->open(channel);
+        channel_wake(channel);
+    }
+    while (!channels[0]->ready || !channels[1]->ready) {
+        if (channels[0]->failure.code || channels[1]->failure.code)
+            return false;
+        rig_step(rig);
+    }
+    return true;
+}
+
+void rig_connect(struct rig *rig)
+{
+    rig_start(rig);
+    ck_assert_msg(rig_open(rig), "%s%s", rig->ends[0].channel.failure.text,
+                  rig->ends[1].channel.failure.text);
+    if (in_guest())
+        rig_await_rails(rig, strchr(rig->ends[RECEIVER].config.devices, ',') ? 2 : 1);
+}
+
+uint64_t rig_counter(struct rig *rig, int side, const char *name)
+{
+    struct buffer json = {0};
+    ops->report(rig->ends[side].transport, &json);
+    put_u8(&json, 0);
+    uint64_t number = json_number((char *)json.data, name);
+    buffer_free(&json);
+    return number;
+}
+
+void rig_await_rails(struct rig *rig, uint64_t count)
+{
+    while (rig_counter(rig, SENDER, "rdma_rails_up") != count ||
+           rig_counter(rig, RECEIVER, "rdma_rails_up") != count)
+        rig_step(rig);
+}
+
+struct shared *rig_share(struct rig *rig, int side, uint64_t size, uint32_t flags)
+{
+    static struct random random;
+    struct shared *shared = calloc(1, sizeof *shared);
+    char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ck_assert(shared && base != MAP_FAILED);
+    random_fill(&random, base, size);
+    shared->side = side;
+    shared->imported = (struct region){.address = (uintptr_t)base, .size = size, .flags = flags};
+    shared->own = shared->imported;
+    shared->own.base = base;
+    list_append(&rig->regions, &shared->node);
+
+    struct reason reason;
+    struct buffer description = {0};
+    ck_assert_msg(!ops->pin(rig->ends[side].transport, &shared->own, &reason), "%s", reason.text);
+    ck_assert(ops->export(&rig->ends[side].channel, &shared->own, &description));
+    struct reader reader = reader_of(description.data, description.size);
+    ops->import(&rig->ends[1 - side].channel, &shared->imported, &reader);
+    buffer_free(&description);
+    return shared;
+}
+
+static void begin_move(struct rig *rig, struct trip *trip, int side, enum move_kind kind)
+{
+    struct shared *source = trip->source;
+    struct shared *target = trip->target;
+    struct walk_range *ranges = trip->ranges[side] = calloc(trip->count, sizeof *ranges);
+    ck_assert_ptr_nonnull(ranges);
+    for (uint64_t i = 0; i < trip->count; i++)
+        ranges[i].run = (struct run){{source->side == side ? &source->own : &source->imported,
+                                      target->side == side ? &target->own : &target->imported},
+                                     {i * trip->run, (trip->count - 1 - i) * trip->run},
+                                     trip->run};
+    struct move *move = &trip->moves[side];
+    struct channel *channel = &rig->ends[side].channel;
+    *move = (struct move){.kind = kind, .number = rig->moves};
+    list_init(&move->node);
+    walk_of_ranges(&move->walk, ranges, trip->count);
+    trip->going[side] = true;
+    if (kind == MOVE_TAKE)
+        channel->announced = rig->moves;
+    ops->move(channel, move);
+    channel_wake(channel);
+}
+
+struct trip *rig_move(struct rig *rig, enum move_kind kind, struct shared *source,
+                      struct shared *target, uint64_t run)
+{
+    struct trip *trip = malloc(sizeof *trip);
+    ck_assert_ptr_nonnull(trip);
+    *trip = (struct trip){
+        .source = source, .target = target, .run = run, .count = source->own.size / run};
+    list_append(&rig->trips, &trip->node);
+    rig->moves++;
+    begin_move(rig, trip, kind == MOVE_READ ? target->side : source->side, kind);
+    if (kind == MOVE_PUSH)
+        begin_move(rig, trip, target->side, MOVE_TAKE);
+    return trip;
+}
+
+struct trip *rig_copy(struct rig *rig, enum move_kind kind, int from, uint64_t size, uint64_t run)
+{
+    struct shared *source = rig_share(rig, from, size, 0);
+    uint32_t flags = kind == MOVE_WRITE ? KVF_REGION_RAW_WRITE : 0;
+    return rig_move(rig, kind, source, rig_share(rig, 1 - from, size, flags), run);
+}
+
+void rig_cancel(struct rig *rig, struct trip *trip, int side)
+{
+    if (!trip->going[side] || trip->moves[side].result.code)
+        return;
+    reason_format(&trip->moves[side].result, KVF_ERR_ABORTED, "cancelled");
+    ops->cancel(&rig->ends[side].channel, &trip->moves[side]);
+    channel_wake(&rig->ends[side].channel);
+}
+
+int rig_finish(struct rig *rig, struct trip *trip)
+{
+    while (trip->going[0] || trip->going[1]) {
+        if (rig->ends[0].channel.failure.code || rig->ends[1].channel.failure.code)
+            for (int side = 0; side < 2; side++)
+                rig_cancel(rig, trip, side);
+        rig_step(rig);
+    }
+    return trip->moves[0].result.code ? trip->moves[0].result.code : trip->moves[1].result.code;
+}
+
+void rig_check(struct rig *rig, struct trip *trip)
+{
+    ck_assert_msg(rig_finish(rig, trip) == 0, "%s%s; %s%s", trip->moves[0].result.text,
+                  trip->moves[1].result.text, rig->ends[0].channel.failure.text,
+                  rig->ends[1].channel.failure.text);
+    uint64_t wrong = 0;
+    for (uint64_t i = 0; i < trip->count; i++)
+        wrong += memcmp(trip->source->own.base + i * trip->run,
+                        trip->target->own.base + (trip->count - 1 - i) * trip->run, trip->run) != 0;
+    ck_assert_uint_eq(wrong, 0);
+}
+
+void rig_close_channel(struct rig *rig)
+{
+    LIST_EACH (struct shared, shared, &rig->regions, node) {
+        ops->forget(&rig->ends[1 - shared->side].channel, &shared->imported);
+    }
+    for (struct end *end = rig->ends; end < rig->ends + 2; end++) {
+        if (!end->channel.transport)
+            continue;
+        ops->close(&end->channel);
+        channel_destroy(&end->channel);
+    }
+}
+
+void rig_destroy(struct rig *rig)
+{
+    rig_close_channel(rig);
+    LIST_EACH (struct trip, trip, &rig->trips, node) {
+        free(trip->ranges[0]);
+        free(trip->ranges[1]);
+        free(trip);
+    }
+    LIST_EACH (struct shared, shared, &rig->regions, node) {
+        ops->unpin(rig->ends[shared->side].transport, &shared->own);
+        munmap(shared->own.base, shared->own.size);
+        free(shared);
+    }
+    for (struct end *end = rig->ends; end < rig->ends + 2; end++) {
+        ops->stop(end->transport);
+        memory_close(end->host.memory);
+        poller_close(&end->poller);
+        log_destroy(&end->log);
+    }
+    free(rig);
+}

@@ -1,0 +1,31 @@
+/* What a test can ask of the strict NIC (strict.c), and learn from it. */
+#pragma once
+
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#define STRICT_REGISTRATION_LIMIT (1 << 20)
+
+struct strict_nic {
+    atomic_int registrations, remotely_writable, relaxed, of_dmabuf; /* that are live */
+    atomic_int queue_pairs;
+    atomic_int partial_posts;
+    atomic_int traffic_class, service_level; /* of the latest connection */
+
+    atomic_int refuse_registration; /* N: the Nth from now fails */
+    atomic_int spoil_read;          /* N: the Nth READ from now gets a wrong key */
+    atomic_bool silent;             /* no completion comes, not even of a flush */
+
+    atomic_bool refuse_dmabuf, refuse_peermem; /* for the stand-in GPU's memory */
+
+    /* Raises an event on the oldest connected queue pair, its completion queue or its device. */
+    void (*raise)(enum ibv_event_type type);
+};
+
+/* NULL unless it has been preloaded. */
+static inline struct strict_nic *strict_nic(void)
+{
+    return dlsym(RTLD_DEFAULT, "strict_nic_controls");
+}
