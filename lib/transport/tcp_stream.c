@@ -2,11 +2,10 @@
  * chooses for itself, by the length of its own runs. */
 #include "transport/tcp.h"
 
+#include "layout/grain.h"
+
 #include <errno.h>
 #include <sys/mman.h>
-
-/* Below this, the kernel's cost for each vector is more than that of one more copy. */
-#define LEAST_VECTORED_RUN (4 * KIB)
 
 static bool map_staging(struct tcp *tcp, struct staging *staging)
 {
@@ -55,7 +54,7 @@ void tcp_close_flows(struct tcp *tcp)
 static bool uses_vectors(const struct tcp *tcp, const struct walk *walk, enum side side)
 {
     return !tcp->channel->checksum && !tcp->channel->encrypt &&
-           walk->grain.side[side] >= LEAST_VECTORED_RUN &&
+           walk->grain.side[side] >= TCP_DIRECT_RUN &&
            memory_is_host(tcp->host->memory, walk, side);
 }
 

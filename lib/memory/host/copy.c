@@ -3,32 +3,111 @@
 
 #include "memory/kind.h"
 
+#include <string.h>
+
 /* A smaller move fits the cache, where its reader will want it. A larger one would only flush the
  * cache, and streaming spares it the read of every line that it is about to overwrite. */
 #define LEAST_STREAMED_WALK (4 * MIB)
 
+struct batch {
+    const struct copy_path *path;
+    enum copy_kind kind;
+    bool streaming;
+    size_t count;
+    struct piece pieces[512];
+};
+
+static void flush(struct batch *batch)
+{
+    if (batch->count)
+        batch->path->copy(batch->pieces, batch->count, batch->kind, batch->streaming);
+    batch->count = 0;
+}
+
+/* The first run of a block, and the way to the next. */
+struct strided {
+    struct piece piece;
+    uint64_t to_stride, from_stride, count;
+};
+
+static inline __attribute__((always_inline)) void copy_elements(struct strided runs, size_t size)
+{
+    for (uint64_t i = 0; i < runs.count; i++)
+        memcpy(runs.piece.to + i * runs.to_stride, runs.piece.from + i * runs.from_stride, size);
+}
+
+/* Where the two sides order their axes differently a run is an element or a few, which is less
+ * than the piece that would describe it. */
+static bool copy_if_elements(struct strided runs)
+{
+    switch (runs.piece.size) {
+    case 1:
+        copy_elements(runs, 1);
+        return true;
+    case 2:
+        copy_elements(runs, 2);
+        return true;
+    case 4:
+        copy_elements(runs, 4);
+        return true;
+    case 8:
+        copy_elements(runs, 8);
+        return true;
+    case 16:
+        copy_elements(runs, 16);
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void add_runs(struct batch *batch, struct strided runs)
+{
+    if (runs.count > 1 && copy_if_elements(runs))
+        return;
+    for (uint64_t i = 0; i < runs.count; i++) {
+        if (batch->count == COUNT_OF(batch->pieces))
+            flush(batch);
+        batch->pieces[batch->count++] =
+            (struct piece){runs.piece.to + i * runs.to_stride,
+                           runs.piece.from + i * runs.from_stride, runs.piece.size};
+    }
+}
+
+/* A side that the copy does not walk is the staging, where runs lie end to end from `packed`. */
+static struct strided runs_of(const struct block *block, unsigned sides, char *packed)
+{
+    struct strided runs = {{packed, packed, block->size}, block->size, block->size, block->count};
+    if (sides & WALK_SOURCE) {
+        runs.piece.from = block->region[SOURCE]->base + block->offset[SOURCE];
+        runs.from_stride = block->stride[SOURCE];
+    }
+    if (sides & WALK_TARGET) {
+        runs.piece.to = block->region[TARGET]->base + block->offset[TARGET];
+        runs.to_stride = block->stride[TARGET];
+    }
+    return runs;
+}
+
 void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t skip, uint64_t size)
 {
-    struct run runs[256];
-    struct piece pieces[COUNT_OF(runs)];
+    struct block blocks[64];
+    struct batch batch;
+    batch.path = path;
+    batch.kind = copy->kind;
+    batch.streaming = copy->kind != COPY_GATHER && copy->walk->bytes >= LEAST_STREAMED_WALK;
+    batch.count = 0;
     unsigned sides = copy_sides(copy);
     char *packed = sides == WALK_BOTH ? NULL : copy->staging->base + copy->staging_offset + skip;
-    bool streaming = copy->kind != COPY_GATHER && copy->walk->bytes >= LEAST_STREAMED_WALK;
     uint64_t position = copy->position + skip;
     uint64_t end = position + size;
     while (position < end) {
-        size_t count = walk_runs(copy->walk, sides, &position, end, runs, COUNT_OF(runs));
-        for (size_t i = 0; i < count; i++) {
-            const struct run *run = &runs[i];
-            pieces[i] = (struct piece){
-                .to =
-                    sides & WALK_TARGET ? run->region[TARGET]->base + run->offset[TARGET] : packed,
-                .from =
-                    sides & WALK_SOURCE ? run->region[SOURCE]->base + run->offset[SOURCE] : packed,
-                .size = run->size};
+        size_t count = walk_blocks(copy->walk, sides, &position, end, blocks, COUNT_OF(blocks));
+        for (const struct block *block = blocks; block < blocks + count; block++) {
+            add_runs(&batch, runs_of(block, sides, packed));
             if (packed)
-                packed += run->size;
+                packed += block->size * block->count;
         }
-        path->copy(pieces, count, copy->kind, streaming);
     }
+    flush(&batch);
 }

@@ -1,0 +1,73 @@
+/* Two channels in one process, with the least of an engine that they need. Nothing happens unless
+ * a test turns a side, so leaving one alone is a frozen peer. */
+#pragma once
+
+#include "support/test.h"
+#include "transport/flow.h"
+
+struct end {
+    kvf_config config;
+    struct poller poller;
+    struct transport_host host;
+    struct transport *transport;
+    struct channel channel;
+    uint64_t pushes;
+};
+
+struct rig {
+    const struct transport_ops *ops;
+    struct end dialler, dialled;
+    int listener;
+    bool checksum, encrypt;
+    uint64_t staging_size;
+};
+
+/* rig_start() opens the channels; rig_open() also turns them until both are ready. */
+void rig_start(struct rig *rig);
+void rig_open(struct rig *rig);
+void rig_close(struct rig *rig);
+/* One round of one side's pump, control messages from the other included. */
+enum pace rig_turn(struct rig *rig, struct end *end, uint64_t budget);
+/* Turns both sides, or one, until the condition holds. */
+#define TURN_UNTIL(rig, condition)                                                                 \
+    for (uint64_t until = patience(); !(condition); wait_within(until))                            \
+    rig_turn(rig, &(rig)->dialler, 1 * MIB), rig_turn(rig, &(rig)->dialled, 1 * MIB)
+#define TURN_ONE_UNTIL(rig, end, condition)                                                        \
+    for (uint64_t until = patience(); !(condition); wait_within(until))                            \
+    rig_turn(rig, end, 1 * MIB)
+uint64_t patience(void);
+void wait_within(uint64_t until);
+/* A counter from the transport's report. */
+uint64_t end_counter(const struct end *end, const char *name);
+
+/* Random bytes in scattered runs, a target to put them in, and a move for each side. */
+struct load {
+    struct region source, target;
+    struct region mapped; /* the source as the reader knows it */
+    struct walk_range *ranges;
+    size_t count;
+    struct move push, take;
+};
+
+#define UNTOUCHED 0xa5
+
+/* `count` runs of `least` to `most` bytes. The source is from kvf_alloc() if `shared`. */
+struct load *load_make(struct random *random, size_t count, uint64_t least, uint64_t most,
+                       bool shared);
+void load_free(struct load *load);
+void load_push(struct rig *rig, struct end *sender, struct load *load);
+/* What the control message about a push leads to. */
+void load_take(struct rig *rig, struct end *receiver, struct load *load);
+void load_send(struct rig *rig, struct end *sender, struct load *load);
+/* Whether the target holds the source's runs and nothing else. */
+bool load_arrived(const struct load *load);
+bool load_untouched(const struct load *load);
+void cancel(struct end *end, struct move *move);
+
+size_t count_descriptors(void);
+
+TCase *move_tests(void);
+TCase *frame_tests(void);
+TCase *shm_tests(void);
+TCase *tcp_tests(void);
+TCase *host_tests(void);
