@@ -271,9 +271,10 @@ typedef struct kvf_span {
 } kvf_span;
 
 enum {
-    KVF_MORE = 1 << 0,        /* kvf_add_spans() will follow */
-    KVF_MUST_EXIST = 1 << 1,  /* kvf_recv(): fail at once if the room is not on offer */
-    KVF_AFTER_STREAM = 1 << 2 /* `cuda_stream` is set, even if it is NULL, the default stream */
+    KVF_MORE = 1 << 0,         /* kvf_add_spans() will follow */
+    KVF_MUST_EXIST = 1 << 1,   /* fail at once if the room is not on offer or the peer is gone */
+    KVF_AFTER_STREAM = 1 << 2, /* `cuda_stream` is set, even if it is NULL, the default stream */
+    KVF_PLAIN_MEMORY = 1 << 3  /* a raw range's local end that is in no region is host memory */
 };
 
 typedef struct kvf_options {

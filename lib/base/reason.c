@@ -10,8 +10,6 @@
 /* No struct of the API will grow past this, so a larger size is an uninitialised field. */
 #define LARGEST_STRUCT 4096
 
-static _Thread_local char last_error[KVF_MESSAGE_SIZE];
-
 void reason_format(struct reason *reason, int code, const char *format, ...)
 {
     va_list arguments;
@@ -36,29 +34,8 @@ void reason_format_errno(struct reason *reason, int code, const char *format, ..
 int publish(int result, const struct reason *reason)
 {
     if (result < 0)
-        text_copy(last_error, sizeof last_error, reason->text);
+        kvf_private_set_error(reason->text);
     return result;
-}
-
-const char *kvf_last_error(void)
-{
-    return last_error;
-}
-
-const char *kvf_error_name(int error)
-{
-    static const char *const names[] = {
-        "ok",       "invalid", "limit",   "no_memory", "busy",     "duplicate",
-        "stale",    "layout",  "pending", "deadline",  "aborted",  "declined",
-        "mismatch", "missing", "link",    "auth",      "protocol", "transport",
-        "checksum", "device",  "system",  "closed",    "forked",   "expired",
-    };
-    return error <= 0 && error > -(int)COUNT_OF(names) ? names[-error] : "unknown";
-}
-
-const char *kvf_version(void)
-{
-    return KVF_VERSION;
 }
 
 static int tagged_size(const void *theirs, const char *name, uint32_t *size, struct reason *reason)

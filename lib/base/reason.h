@@ -25,6 +25,9 @@ void reason_format_errno(struct reason *reason, int code, const char *format, ..
 /* Returns `result`. If it is negative, the reason becomes this thread's kvf_last_error(). */
 int publish(int result, const struct reason *reason);
 
+/* Exported for libkvferry-store, which has a copy of this folder but for error.c. */
+KVF_API void kvf_private_set_error(const char *text);
+
 /* Copies a caller's size-tagged struct into `ours`, zeroing what an older caller lacks. NULL reads
  * as all defaults. A newer caller's extra fields must be zero. */
 int struct_read(void *ours, size_t size, const void *theirs, const char *name,

@@ -63,6 +63,14 @@ void text_format_line(char *to, size_t capacity, const char *format, va_list arg
     text_escape(to, capacity, raw, strlen(raw));
 }
 
+void text_format(char *to, size_t capacity, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    text_format_line(to, capacity, format, arguments);
+    va_end(arguments);
+}
+
 void put_format(struct buffer *buffer, const char *format, ...)
 {
     va_list arguments;
@@ -88,6 +96,13 @@ void put_quoted(struct buffer *buffer, const char *text)
         put_u8(buffer, (uint8_t)*c);
     }
     put_u8(buffer, '"');
+}
+
+void json_close(struct buffer *json, char bracket)
+{
+    if (json->size && json->data[json->size - 1] == ',')
+        json->size--;
+    put_format(json, "%c,", bracket);
 }
 
 int text_deliver(struct buffer *buffer, char *text, size_t capacity, struct reason *reason)

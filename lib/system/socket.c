@@ -80,6 +80,23 @@ void address_format(const struct address *address, char text[ADDRESS_TEXT_SIZE])
                    address->storage.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
 }
 
+/* Both families keep the port at the same place. */
+#define PORT_OFFSET offsetof(struct sockaddr_in, sin_port)
+_Static_assert(PORT_OFFSET == offsetof(struct sockaddr_in6, sin6_port), "the place of the port");
+
+uint16_t address_port(const struct address *address)
+{
+    uint16_t port;
+    memcpy(&port, (const char *)&address->storage + PORT_OFFSET, sizeof port);
+    return ntohs(port);
+}
+
+void address_set_port(struct address *address, uint16_t port)
+{
+    port = htons(port);
+    memcpy((char *)&address->storage + PORT_OFFSET, &port, sizeof port);
+}
+
 bool address_is_loopback(const struct address *address)
 {
     if (address->storage.ss_family == AF_INET) {

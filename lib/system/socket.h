@@ -29,6 +29,8 @@ int address_parse(const char *text, struct host_port *parsed, struct reason *rea
 int address_resolve(const struct host_port *parsed, bool numeric, struct addresses *found,
                     struct reason *reason);
 void address_format(const struct address *address, char text[ADDRESS_TEXT_SIZE]);
+uint16_t address_port(const struct address *address);
+void address_set_port(struct address *address, uint16_t port);
 bool address_is_loopback(const struct address *address);
 
 /* These return a descriptor or an error. Listening updates `address` with the port it got. */

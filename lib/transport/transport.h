@@ -119,6 +119,8 @@ struct transport_ops {
 };
 
 extern const struct transport_ops shm_transport, rdma_transport, tcp_transport;
+/* Direct moves within this process, on a channel that has no peer. */
+extern const struct transport_ops local_transport;
 
 /* Zeroes a channel, but for its lists and `wake_at`. */
 void channel_init(struct channel *channel, struct transport *transport);
@@ -131,6 +133,8 @@ void channel_wake(struct channel *channel);
 void channel_say(struct channel *channel, const void *message, size_t size);
 /* Gives a move back, with its `result`. It must be in no list, and have nothing pending. */
 void channel_end_move(struct channel *channel, struct move *move);
+/* Whether a move is among those that were given back and not yet collected. */
+bool channel_has_ended(const struct channel *channel, const struct move *move);
 /* Declares the channel broken; the first reason counts. The engine then cancels every move and
  * closes it. Before both sides are ready, this means that the transport does not work here. */
 void channel_fail(struct channel *channel, const struct reason *reason);

@@ -1,1 +1,1 @@
-sources += files()
+sources += files('handshake.c', 'layouts.c', 'message.c')
