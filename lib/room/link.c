@@ -1,0 +1,250 @@
+#include "room/link.h"
+
+#include "base/text.h"
+#include "room/group.h"
+#include "room/transfer.h"
+#include "wire/layouts.h"
+
+#include <stdlib.h>
+
+struct link *link_make(struct core *core, bool dialled)
+{
+    struct link *link = calloc(1, sizeof *link);
+    if (!link)
+        return NULL;
+    link->id = core_new_id(core);
+    link->dialled = dialled;
+    link->transport = "";
+    link->pinged_at = NEVER;
+    link->lanes.seed = link->regions.by_id.seed = core->settings.seed;
+    list_init(&link->speaker);
+    list_append(&core->links, &link->node);
+    return link;
+}
+
+void link_free(struct core *core, struct link *link)
+{
+    tally_leave(&core->tallies, link->tally);
+    list_remove(&link->node);
+    list_remove(&link->speaker);
+    buffer_free(&link->outbox);
+    map_free(&link->lanes);
+    free(link);
+}
+
+size_t link_begin(struct core *core, struct link *link, const struct message *message)
+{
+    if (link->phase == LINK_UP && list_empty(&link->speaker))
+        list_append(&core->speakers, &link->speaker);
+    return message_begin(&link->outbox, message);
+}
+
+void link_say(struct core *core, struct link *link, const struct message *message)
+{
+    blob_end(&link->outbox, link_begin(core, link, message));
+}
+
+void link_say_failed(struct core *core, struct link *link, uint64_t id, const struct reason *reason)
+{
+    struct message message = {.type = MESSAGE_FAIL, .id = id};
+    message_set_reason(&message, reason);
+    link_say(core, link, &message);
+}
+
+struct buffer *core_outbox(struct link *link)
+{
+    return &link->outbox;
+}
+
+void *core_next_speaker(struct core *core)
+{
+    if (list_empty(&core->speakers))
+        return NULL;
+    return LIST_POP(&core->speakers, struct link, speaker)->wire;
+}
+
+void core_link_congested(struct link *link, bool congested)
+{
+    link->congested = congested;
+}
+
+int link_expect_push(struct core *core, struct link *link, uint64_t number, struct reason *reason)
+{
+    if (number <= link->peer_pushes)
+        return refuse(reason, KVF_ERR_PROTOCOL, "push %" PRIu64 " came after push %" PRIu64, number,
+                      link->peer_pushes);
+    link->peer_pushes = number;
+    core->io->announce(link->wire, number);
+    return 0;
+}
+
+/* This is also the greeting: a peer with no layout says so. */
+static void say_layout(struct core *core, struct link *link)
+{
+    struct message message = {.type = MESSAGE_LAYOUT, .number = edition_generation(core->edition)};
+    size_t begin = link_begin(core, link, &message);
+    if (core->edition)
+        put_layout(&link->outbox, core->edition->layout);
+    blob_end(&link->outbox, begin);
+}
+
+void links_announce(struct core *core)
+{
+    if (!core->edition_changed && list_empty(&core->regions.changed))
+        return;
+    LIST_EACH (struct link, link, &core->links, node) {
+        if (link->dialled || link->phase != LINK_UP)
+            continue;
+        regions_announce(core, link, false);
+        if (core->edition_changed)
+            say_layout(core, link);
+    }
+    while (!list_empty(&core->regions.changed))
+        list_pop(&core->regions.changed);
+    if (core->edition_changed) {
+        core->edition_changed = false;
+        claims_send_back(core);
+        groups_touch_all(core);
+    }
+}
+
+int core_link_accept(struct core *core, void *wire, struct link **link, struct reason *reason)
+{
+    if (core_check_open(core, reason))
+        return reason->code;
+    if (core->accepted >= core->settings.max_peers)
+        return refuse(reason, KVF_ERR_BUSY, "it has its limit of %u peers; raise max_peers",
+                      core->settings.max_peers);
+    *link = link_make(core, false);
+    if (!*link)
+        return refuse_memory(reason);
+    (*link)->wire = wire;
+    core->accepted++;
+    return 0;
+}
+
+void core_link_up(struct core *core, struct link *link, const struct link_facts *facts)
+{
+    links_announce(core);
+    if (!link->dialled)
+        text_copy(link->name, sizeof link->name, facts->name);
+    link->phase = LINK_UP;
+    link->incarnation = facts->incarnation;
+    link->transport = facts->transport;
+    link->heard_at = core->now;
+    link->tally = tally_join(&core->tallies, link->name, link->transport);
+    core_sweep_by(core, core->now + core->settings.peer_timeout / 4);
+    if (!link->tally || (!link->dialled && !map_put(&core->links_by_id, link->id, link))) {
+        struct reason reason;
+        (void)refuse_memory(&reason);
+        core_link_down(core, link, &reason);
+    } else if (!link->dialled) {
+        regions_announce(core, link, true);
+        say_layout(core, link);
+    }
+}
+
+void core_link_down(struct core *core, struct link *link, const struct reason *reason)
+{
+    if (link->phase == LINK_DOWN)
+        return;
+    struct reason why;
+    if (link->phase == LINK_UP) {
+        int code = reason->code == KVF_ERR_TRANSPORT ? KVF_ERR_LINK : reason->code;
+        reason_format(&why, code, "the link %s %s broke: %s", link->dialled ? "to" : "from",
+                      link->name, reason->text);
+        core_log(core, link->lanes.count ? KVF_LOG_WARNING : KVF_LOG_INFO, "%s", why.text);
+    } else {
+        reason_format(&why, reason->code, "cannot reach %s: %s", link->name, reason->text);
+    }
+    link->phase = LINK_DOWN;
+    core->io->hang_up(link->wire);
+    list_remove(&link->speaker);
+    list_remove(&link->node);
+    list_append(&core->dead_links, &link->node);
+    lanes_lose(core, link, &why);
+    if (link->dialled) {
+        member_lose_link(core, link->member, &why);
+        link->member = NULL;
+    } else {
+        core->accepted--;
+        map_remove(&core->links_by_id, link->id);
+        terms_drop(link->terms);
+        link->terms = NULL;
+        letters_lose_link(core, link);
+    }
+}
+
+void links_bury(struct core *core)
+{
+    LIST_EACH (struct link, link, &core->dead_links, node) {
+        if (link->lane_count)
+            continue;
+        regions_lose_link(core, link);
+        core->io->release(link->wire);
+        link_free(core, link);
+        core->news = true;
+    }
+}
+
+/* A peer is dead only once a ping has gone unanswered, so a pause of our own condemns nobody. */
+void links_sweep(struct core *core)
+{
+    uint64_t quiet = core->settings.peer_timeout / 4;
+    uint64_t patience = core->settings.peer_timeout - quiet;
+    LIST_EACH (struct link, link, &core->links, node) {
+        if (link->phase != LINK_UP)
+            continue;
+        if (link->pinged_at == NEVER && core->now >= link->heard_at + quiet) {
+            link->pinged_at = core->now;
+            link_say(core, link, &(struct message){.type = MESSAGE_PING});
+        }
+        if (link->pinged_at == NEVER) {
+            core_sweep_by(core, link->heard_at + quiet);
+        } else if (core->now < link->pinged_at + patience) {
+            core_sweep_by(core, min_u64(link->pinged_at + patience, core->now + quiet));
+        } else {
+            struct reason reason;
+            reason_format(&reason, KVF_ERR_LINK, "the peer has been silent for %.1f s",
+                          ns_to_seconds(core->now - link->heard_at));
+            core_link_down(core, link, &reason);
+        }
+    }
+}
+
+static int hear_ping(struct core *core, struct link *link, const struct message *message,
+                     struct reason *reason)
+{
+    (void)reason;
+    link_say(core, link, &(struct message){.type = MESSAGE_PONG, .number = message->number});
+    return 0;
+}
+
+/* By type, then by whether we dialled the link. */
+static hear_function *const handlers[MESSAGE_TYPES][2] = {
+    [MESSAGE_PING] = {hear_ping, hear_ping},    [MESSAGE_PONG] = {hear_pong, hear_pong},
+    [MESSAGE_SHARE] = {NULL, hear_share},       [MESSAGE_UNSHARE] = {NULL, hear_unshare},
+    [MESSAGE_RELEASED] = {hear_released, NULL}, [MESSAGE_LAYOUT] = {NULL, hear_layout},
+    [MESSAGE_VERDICT] = {hear_verdict, NULL},   [MESSAGE_CLAIM] = {hear_claim, NULL},
+    [MESSAGE_AGAIN] = {NULL, hear_again},       [MESSAGE_MOVE] = {NULL, hear_move},
+    [MESSAGE_TAKEN] = {hear_taken, NULL},       [MESSAGE_CONFIRM] = {NULL, hear_confirm},
+    [MESSAGE_WITHDRAW] = {hear_withdraw, NULL}, [MESSAGE_FAIL] = {NULL, hear_fail},
+    [MESSAGE_RAW] = {hear_raw, NULL},           [MESSAGE_PUSHING] = {NULL, hear_pushing},
+    [MESSAGE_CANCEL] = {hear_cancel, NULL},     [MESSAGE_FINISH] = {hear_finish, NULL},
+    [MESSAGE_CALL] = {hear_call, NULL},         [MESSAGE_REPLY] = {NULL, hear_reply},
+};
+
+void core_hear(struct core *core, struct link *link, const struct message *message)
+{
+    /* An answer must not overtake a new layout: peers rely on that to know that theirs is fresh. */
+    links_announce(core);
+    if (link->phase != LINK_UP)
+        return;
+    link->heard_at = core->now;
+    link->pinged_at = NEVER;
+    struct reason reason;
+    hear_function *hear = handlers[message->type][link->dialled];
+    if (hear ? hear(core, link, message, &reason)
+             : refuse_message(&reason, message, "is misplaced"))
+        core_link_down(core, link, &reason);
+}
