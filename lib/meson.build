@@ -17,6 +17,7 @@ subdir('wire')
 subdir('room')
 subdir('memory')
 subdir('transport')
+subdir('host')
 subdir('engine')
 
 # The tests link this one, which still has the internal symbols.

@@ -1,0 +1,129 @@
+/* What the core asks of the world, done with connections, transports and memory. */
+#include "engine/connection.h"
+
+void wire_init(struct wire *wire, struct connection *connection)
+{
+    channel_init(&wire->channel, NULL);
+    list_init(&wire->waiting);
+    wire->connection = connection;
+}
+
+static struct channel *woken(void *wire)
+{
+    struct channel *channel = &((struct wire *)wire)->channel;
+    channel_wake(channel);
+    return channel;
+}
+
+static const struct transport_ops *ops_of(const void *wire)
+{
+    return ((const struct wire *)wire)->channel.transport->ops;
+}
+
+/* Checksums and encryption are applied to frames, so with either one all bytes go in frames. */
+static bool allows_direct(const void *wire)
+{
+    const struct channel *channel = &((const struct wire *)wire)->channel;
+    return ops_of(wire)->reaches && !channel->checksum && !channel->encrypt;
+}
+
+static void *io_dial(void *owner, struct link *link, const char *address, uint32_t attempt)
+{
+    struct connection *connection = dial_prepare(owner, link, address, attempt);
+    return connection ? &connection->wire : NULL;
+}
+
+static void io_hang_up(void *wire)
+{
+    connection_hang_up(((struct wire *)wire)->connection);
+}
+
+static void io_release(void *wire)
+{
+    connection_release(((struct wire *)wire)->connection);
+}
+
+static void io_move(void *wire, struct move *move)
+{
+    ops_of(wire)->move(woken(wire), move);
+}
+
+static void io_cancel(void *wire, struct move *move)
+{
+    struct channel *channel = woken(wire);
+    if (!channel_has_ended(channel, move))
+        ops_of(wire)->cancel(channel, move);
+}
+
+static void io_announce(void *wire, uint64_t number)
+{
+    woken(wire)->announced = number;
+}
+
+static bool io_export(void *wire, struct region *region, struct buffer *description)
+{
+    return allows_direct(wire) && ops_of(wire)->export(woken(wire), region, description);
+}
+
+static void io_import(void *wire, struct region *region, struct reader *description)
+{
+    if (allows_direct(wire))
+        ops_of(wire)->import(woken(wire), region, description);
+}
+
+static void io_forget(void *wire, struct region *region)
+{
+    if (allows_direct(wire))
+        ops_of(wire)->forget(woken(wire), region);
+}
+
+static bool io_reaches(void *wire, enum move_kind kind, const struct region *ours,
+                       const struct region *theirs)
+{
+    return allows_direct(wire) &&
+           ops_of(wire)->reaches(&((struct wire *)wire)->channel, kind, ours, theirs);
+}
+
+static bool io_prefers_direct(void *wire, const struct grain *grain)
+{
+    return allows_direct(wire) &&
+           ops_of(wire)->prefers_direct(&((struct wire *)wire)->channel, grain);
+}
+
+static int io_fence_poll(void *owner, struct fence *fence, struct reason *reason)
+{
+    return fence_poll(((kvf_engine *)owner)->memory, fence, reason);
+}
+
+static void io_fence_free(void *owner, struct fence *fence)
+{
+    fence_free(((kvf_engine *)owner)->memory, fence);
+}
+
+static int io_flush(void *owner, struct reason *reason)
+{
+    return memory_flush(((kvf_engine *)owner)->memory, reason);
+}
+
+static void io_log(void *owner, int level, const char *line)
+{
+    log_write(&((kvf_engine *)owner)->log, level, "%s", line);
+}
+
+const struct core_io engine_io = {
+    .dial = io_dial,
+    .hang_up = io_hang_up,
+    .release = io_release,
+    .move = io_move,
+    .cancel = io_cancel,
+    .announce = io_announce,
+    .export = io_export,
+    .import = io_import,
+    .forget = io_forget,
+    .reaches = io_reaches,
+    .prefers_direct = io_prefers_direct,
+    .fence_poll = io_fence_poll,
+    .fence_free = io_fence_free,
+    .flush = io_flush,
+    .log = io_log,
+};

@@ -1,0 +1,137 @@
+/* The engine joins the core to sockets, transports, memory, a clock and a thread.
+ *
+ * There are two locks. `lock` guards the core, and is never held across a copy or a wait.
+ * Whoever holds `pump.lock` is the pump: it alone touches descriptors, connections and transports.
+ * The pump may take `lock`; nobody takes the pump while holding `lock`. */
+#pragma once
+
+#include "base/map.h"
+#include "room/core.h"
+#include "transport/transport.h"
+#include "wire/handshake.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/types.h>
+
+/* In the order that `auto` tries them. The numbers are on the wire. */
+enum { TRANSPORT_SHM, TRANSPORT_RDMA, TRANSPORT_TCP, TRANSPORTS };
+
+struct settings {
+    kvf_config config; /* with defaults filled in, its strings ours, and no key */
+    struct shared_key key;
+    unsigned transports; /* a bit for each that may be used */
+    bool automatic;
+};
+
+/* What the core's `wire` points to: a channel, and its place in the pump's rounds. */
+struct wire {
+    struct channel channel;        /* has no transport while none is open */
+    struct list waiting;           /* while its pace is WAITING */
+    struct connection *connection; /* NULL for the local one */
+};
+
+struct pump {
+    pthread_mutex_t lock;
+    pthread_t thread;
+    bool started;
+    struct list waiting;  /* wires */
+    uint64_t next_timer;  /* the earliest of the connections' deadlines and channels' wake_at */
+    uint64_t sleep_until; /* while the thread sleeps on the poller; otherwise 0 */
+    atomic_uint queued;   /* callers that wait for `lock` */
+
+    /* While callers drive the pump, the thread stays off the poller, so that it is not woken. */
+    _Atomic uint64_t driven_until;
+    atomic_bool parked;
+    pthread_cond_t unpark; /* with the engine's lock */
+};
+
+struct listener {
+    struct watch watch;
+    struct address address;
+    char text[ADDRESS_TEXT_SIZE];
+    uint64_t resume_at;    /* NEVER unless accepting is paused */
+    struct list strangers; /* connections that have not proved themselves, oldest first */
+    uint32_t stranger_count, stranger_limit;
+    uint64_t complained_at;
+};
+
+struct kvf_engine {
+    pid_t pid;
+    uint64_t incarnation;
+    struct settings settings;
+    struct log log;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct core *core;
+    int news_fd;       /* -1 until it is asked for */
+    bool stopped;      /* the thread has ended */
+    atomic_uint calls; /* in progress, which kvf_engine_close() waits for */
+
+    struct pump pump;
+    struct poller poller;
+    struct memory *memory;
+    struct transport_host host;
+    struct transport *transports[TRANSPORTS]; /* NULL if not on offer */
+    struct reason unavailable[TRANSPORTS];    /* and why */
+    struct transport *local_transport;
+    struct wire local;
+
+    struct listener listener;
+    struct list connections;
+    struct list unflushed; /* connections with something to send */
+    struct list released;  /* connections to free at the end of the turn */
+    struct map by_token;   /* connections whose channel a second socket may join */
+};
+
+extern const struct transport_ops *const transport_table[TRANSPORTS];
+
+/* settings.c */
+int settings_read(struct settings *settings, const kvf_config *config, struct reason *reason);
+void settings_free(struct settings *settings);
+
+/* engine.c. Every public call runs between these two. Leaving publishes and returns `result`. */
+int engine_enter(kvf_engine *engine, struct reason *reason);
+int engine_leave(kvf_engine *engine, int result, const struct reason *reason);
+/* Takes the lock, and tells the core the time, which it returns. */
+uint64_t engine_lock(kvf_engine *engine);
+/* Wakes whoever waits for the core's news, and lets go. */
+void engine_unlock(kvf_engine *engine);
+/* The same, for a caller: it also sees to it that the work which it left is done. */
+void engine_unlock_and_kick(kvf_engine *engine);
+
+/* regions.c */
+void engine_free_regions(kvf_engine *engine);
+
+/* bridge.c */
+extern const struct core_io engine_io;
+void wire_init(struct wire *wire, struct connection *connection);
+
+/* pump.c */
+void pump_init(kvf_engine *engine);
+void pump_destroy(kvf_engine *engine);
+int pump_start(kvf_engine *engine, struct reason *reason);
+/* Has the core's due work done soon: a little here if the pump is free, the rest on the thread. */
+void pump_kick(kvf_engine *engine);
+/* Does a short turn if the thread is standing back for callers. */
+void pump_help(kvf_engine *engine);
+/* Makes the caller the pump, waiting for a turn to end if it must. */
+void pump_take(kvf_engine *engine);
+void pump_give_back(kvf_engine *engine);
+
+/* Asks `check`, under the lock, until it gives anything but KVF_ERR_PENDING or the time `until`
+ * comes, and returns its last answer. The caller drives the pump while there is work for it. */
+typedef int pump_check(kvf_engine *engine, void *argument, struct reason *reason);
+int pump_wait(kvf_engine *engine, pump_check *check, void *argument, uint64_t until,
+              struct reason *reason);
+
+static inline void pump_timer(kvf_engine *engine, uint64_t time)
+{
+    engine->pump.next_timer = min_u64(engine->pump.next_timer, time);
+}
+
+/* listener.c */
+int listener_open(kvf_engine *engine, struct reason *reason);
+void listener_close(kvf_engine *engine);
+void listener_keep_time(kvf_engine *engine, uint64_t now);

@@ -1,0 +1,186 @@
+/* The one port. Connections that have not proved themselves are few, small and short-lived, and
+ * the least promising gives way to a newcomer, so strangers cannot keep real peers out. */
+#include "engine/connection.h"
+#include "system/clock.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define MOST_STRANGERS 256
+#define ACCEPTS_IN_A_TURN 8
+/* One that has said HELLO keeps its place this long, which is enough for a real peer's proof. */
+#define GRACE (100 * MILLISECOND)
+#define PAUSE (10 * MILLISECOND)
+
+uint64_t token_key(const uint8_t token[CHANNEL_TOKEN_SIZE])
+{
+    uint64_t key;
+    memcpy(&key, token, sizeof key);
+    return key;
+}
+
+void stranger_forget(struct connection *connection)
+{
+    if (list_empty(&connection->stranger))
+        return;
+    list_remove(&connection->stranger);
+    connection->engine->listener.stranger_count--;
+}
+
+void stranger_complain(struct connection *connection, const struct reason *reason)
+{
+    struct listener *listener = &connection->engine->listener;
+    uint64_t now = clock_now();
+    bool loud = reason->code != KVF_ERR_LINK && now >= listener->complained_at + SECOND;
+    if (loud)
+        listener->complained_at = now;
+    log_write(&connection->engine->log, loud ? KVF_LOG_WARNING : KVF_LOG_DEBUG,
+              "turned away %s: %s", connection->name, reason->text);
+}
+
+void stranger_join_channel(struct connection *stranger, const uint8_t token[CHANNEL_TOKEN_SIZE])
+{
+    kvf_engine *engine = stranger->engine;
+    struct connection *owner = map_get(&engine->by_token, token_key(token));
+    if (!owner || owner->stage != STAGE_TRANSPORT ||
+        sodium_memcmp(owner->wire.channel.token, token, CHANNEL_TOKEN_SIZE)) {
+        struct reason reason;
+        reason_format(&reason, KVF_ERR_AUTH, "its token belongs to no link that is opening");
+        connection_fail(stranger, &reason);
+        return;
+    }
+    struct channel *channel = &owner->wire.channel;
+    channel->transport->ops->attach(channel, watch_stop(&engine->poller, &stranger->watch));
+    channel_wake(channel);
+    connection_hang_up(stranger);
+    connection_release(stranger);
+}
+
+static bool evict_stranger(struct listener *listener, uint64_t now)
+{
+    struct connection *victim = NULL;
+    LIST_EACH (struct connection, stranger, &listener->strangers, stranger) {
+        if (stranger->stage < STAGE_PROOF || now >= stranger->opened_at + GRACE) {
+            victim = stranger;
+            break;
+        }
+    }
+    if (!victim)
+        return false;
+    struct reason reason;
+    reason_format(&reason, KVF_ERR_LINK, "it made way for a newer connection");
+    /* Its HELLO may have come while others were being accepted. */
+    enum stage stage = victim->stage;
+    connection_read(victim);
+    if (victim->stage == stage)
+        connection_fail(victim, &reason);
+    return true;
+}
+
+static void pause_accepting(kvf_engine *engine, uint64_t until)
+{
+    engine->listener.resume_at = until;
+    watch_change(&engine->poller, &engine->listener.watch, 0);
+    pump_timer(engine, until);
+}
+
+void listener_keep_time(kvf_engine *engine, uint64_t now)
+{
+    if (now < engine->listener.resume_at) {
+        pump_timer(engine, engine->listener.resume_at);
+        return;
+    }
+    engine->listener.resume_at = NEVER;
+    watch_change(&engine->poller, &engine->listener.watch, EPOLLIN);
+}
+
+static void welcome(kvf_engine *engine, int fd, const struct address *from)
+{
+    struct connection *connection = connection_make(engine, false);
+    if (!connection) {
+        close(fd);
+        return;
+    }
+    connection->peer = *from;
+    address_format(from, connection->name);
+    list_append(&engine->listener.strangers, &connection->stranger);
+    engine->listener.stranger_count++;
+    connection_begin(connection, fd);
+}
+
+static void accept_some(struct watch *watch, uint32_t events)
+{
+    kvf_engine *engine = CONTAINER_OF(watch, kvf_engine, listener.watch);
+    struct listener *listener = &engine->listener;
+    uint64_t now = clock_now();
+    (void)events;
+    for (int i = 0; i < ACCEPTS_IN_A_TURN; i++) {
+        struct address from;
+        bool full = listener->stranger_count > listener->stranger_limit;
+        int fd = full ? -1 : socket_accept(watch->fd, &from);
+        if (fd >= 0) {
+            welcome(engine, fd, &from);
+        } else if (!full && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) {
+            return;
+        } else if (!evict_stranger(listener, now)) {
+            pause_accepting(engine, now + (full ? PAUSE : GRACE));
+            return;
+        }
+    }
+}
+
+static int check_exposure(const kvf_engine *engine, const struct address *address,
+                          struct reason *reason)
+{
+    const struct settings *settings = &engine->settings;
+    if (address_is_loopback(address) || settings->key.set ||
+        settings->config.flags & KVF_ENGINE_INSECURE)
+        return 0;
+    return refuse(reason, KVF_ERR_AUTH,
+                  "listening on %s would let anybody on the network read this engine's offers: "
+                  "give a key (or set KVFERRY_KEY), or choose `insecure`",
+                  settings->config.listen);
+}
+
+int listener_open(kvf_engine *engine, struct reason *reason)
+{
+    struct listener *listener = &engine->listener;
+    struct host_port parsed;
+    struct addresses found;
+    if (address_parse(engine->settings.config.listen, &parsed, reason) ||
+        address_resolve(&parsed, false, &found, reason))
+        return reason->code;
+    int fd = -1;
+    for (size_t i = 0; fd < 0 && i < found.count; i++) {
+        listener->address = found.items[i];
+        fd = check_exposure(engine, &listener->address, reason)
+                 ? -1
+                 : socket_listen(&listener->address, reason);
+    }
+    if (fd < 0)
+        return reason->code;
+    if (watch_start(&engine->poller, &listener->watch, fd, EPOLLIN, accept_some, reason)) {
+        close(fd);
+        return reason->code;
+    }
+    address_format(&listener->address, listener->text);
+    /* Strangers must leave descriptors for real links, and for the application. */
+    struct rlimit files = {.rlim_cur = 1024};
+    getrlimit(RLIMIT_NOFILE, &files);
+    listener->stranger_limit = (uint32_t)min_u64(MOST_STRANGERS, files.rlim_cur / 8 + 1);
+    listener->resume_at = NEVER;
+    return 0;
+}
+
+void listener_close(kvf_engine *engine)
+{
+    watch_close(&engine->poller, &engine->listener.watch);
+    LIST_EACH (struct connection, stranger, &engine->listener.strangers, stranger) {
+        connection_hang_up(stranger);
+        connection_release(stranger);
+    }
+    connections_free_released(engine);
+}

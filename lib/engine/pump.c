@@ -1,0 +1,313 @@
+/* The pump does all I/O and copying, a turn at a time. The engine's thread is the pump by default.
+ * A caller takes over while it waits, because waking a thread costs more than a small transfer. */
+#include "engine/connection.h"
+#include "system/clock.h"
+#include "system/thread.h"
+
+#include <sched.h>
+
+/* Bytes that one channel may copy in a turn: a full one, or a short one in a call that must not
+ * block. */
+#define FULL_TURN (1 * MIB)
+#define SHORT_TURN (64 * KIB)
+#define SHORT_TURN_CHANNELS 8
+/* How long to go on looking for work, after the last, before sleeping. */
+#define SPIN (50 * MICROSECOND)
+/* How long the thread stands back after a caller has driven, expecting it to come again. */
+#define STAND_BACK MILLISECOND
+#define GPU_POLL (20 * MICROSECOND)
+
+/* ---- A turn ---- */
+
+/* Lets the core act, and sends what it has to say before callers can see any outcome. */
+static void run_core(kvf_engine *engine)
+{
+    struct wire *wire;
+    engine_lock(engine);
+    core_run(engine->core);
+    while ((wire = core_next_speaker(engine->core)))
+        connection_want_flush(wire->connection);
+    if (!list_empty(&engine->unflushed)) {
+        engine_unlock(engine);
+        while (!list_empty(&engine->unflushed))
+            connection_flush(LIST_POP(&engine->unflushed, struct connection, unflushed));
+        engine_lock(engine);
+    }
+    core_publish(engine->core);
+    engine_unlock(engine);
+    connections_free_released(engine);
+}
+
+/* Returns whether the core has heard anything. */
+static bool collect(kvf_engine *engine, struct wire *wire)
+{
+    struct channel *channel = &wire->channel;
+    bool news = !list_empty(&channel->ended) || channel->reach_changed;
+    if (news) {
+        engine_lock(engine);
+        while (!list_empty(&channel->ended))
+            core_move_ended(engine->core, LIST_POP(&channel->ended, struct move, node));
+        if (channel->reach_changed && wire->connection->link)
+            core_reach_changed(wire->connection->link);
+        channel->reach_changed = false;
+        engine_unlock(engine);
+    }
+    pump_timer(engine, channel->wake_at);
+    if (!wire->connection)
+        return news;
+    enum stage stage = wire->connection->stage;
+    greeting_collect(wire->connection);
+    return news || stage != wire->connection->stage || !list_empty(&engine->unflushed);
+}
+
+static bool run_channels(kvf_engine *engine, uint64_t budget, unsigned most)
+{
+    struct list round;
+    struct list *awake = &engine->host.awake;
+    uint64_t now = clock_now();
+    bool news = false;
+    list_init(&round);
+    list_splice(&round, awake);
+    for (; most && !list_empty(&round); most--) {
+        struct wire *wire = LIST_POP(&round, struct wire, channel.awake);
+        struct channel *channel = &wire->channel;
+        if (now >= channel->wake_at)
+            channel->wake_at = NEVER;
+        enum pace pace = channel->transport->ops->progress(channel, now, budget);
+        list_remove(&wire->waiting);
+        if (pace == PACE_WAITING)
+            list_append(&engine->pump.waiting, &wire->waiting);
+        else if (pace == PACE_BUSY)
+            channel_wake(channel);
+        news |= collect(engine, wire);
+    }
+    list_splice(&round, awake);
+    list_splice(awake, &round);
+    return news;
+}
+
+/* Returns whether anything happened. */
+static bool turn(kvf_engine *engine, uint64_t budget)
+{
+    struct pump *pump = &engine->pump;
+    bool busy = poller_dispatch(&engine->poller) > 0;
+    uint64_t now = clock_now();
+    if (now >= pump->next_timer) {
+        pump->next_timer = NEVER;
+        listener_keep_time(engine, now);
+        connections_keep_time(engine, now);
+    }
+    run_core(engine);
+    while (!list_empty(&pump->waiting))
+        channel_wake(&LIST_POP(&pump->waiting, struct wire, waiting)->channel);
+    if (run_channels(engine, budget, budget == FULL_TURN ? UINT32_MAX : SHORT_TURN_CHANNELS)) {
+        run_core(engine);
+        busy = true;
+    }
+    return busy || !list_empty(&engine->host.awake);
+}
+
+/* Readies the channels for a sleep, and returns when it must end: 0 if there is work already. */
+static uint64_t rest(kvf_engine *engine)
+{
+    LIST_EACH (struct wire, wire, &engine->pump.waiting, waiting) {
+        const struct transport_ops *ops = wire->channel.transport->ops;
+        if (ops->rest && !ops->rest(&wire->channel))
+            channel_wake(&wire->channel);
+    }
+    uint64_t now = engine_lock(engine);
+    uint64_t until = core_due(engine->core) ? 0 : core_next_time(engine->core);
+    engine_unlock(engine);
+    if (!list_empty(&engine->host.awake) || !list_empty(&engine->unflushed))
+        return 0;
+    if (memory_needs_polling(engine->memory))
+        until = min_u64(until, now + GPU_POLL);
+    return min_u64(until, engine->pump.next_timer);
+}
+
+/* ---- The thread ---- */
+
+static void stand_back(kvf_engine *engine)
+{
+    struct pump *pump = &engine->pump;
+    pthread_mutex_lock(&engine->lock);
+    pump->parked = true;
+    while (clock_now() < pump->driven_until)
+        condition_wait(&pump->unpark, &engine->lock, pump->driven_until);
+    pump->parked = false;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void call_thread_back(kvf_engine *engine)
+{
+    engine->pump.driven_until = 0;
+    if (!engine->pump.parked)
+        return;
+    pthread_mutex_lock(&engine->lock);
+    pthread_cond_signal(&engine->pump.unpark);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void *run_thread(void *argument)
+{
+    kvf_engine *engine = argument;
+    struct pump *pump = &engine->pump;
+    uint64_t busy_at = 0;
+    for (;;) {
+        pthread_mutex_lock(&pump->lock);
+        pump->sleep_until = 0;
+        if (clock_now() < pump->driven_until) {
+            pthread_mutex_unlock(&pump->lock);
+            stand_back(engine);
+            continue;
+        }
+        bool busy = turn(engine, FULL_TURN);
+        uint64_t now = engine_lock(engine);
+        bool stopped = core_stopped(engine->core);
+        bool expecting = core_expecting(engine->core);
+        engine_unlock(engine);
+        if (stopped)
+            break;
+        if (busy)
+            busy_at = now;
+        uint64_t until = busy || (expecting && now < busy_at + SPIN) ? 0 : rest(engine);
+        pump->sleep_until = until;
+        pthread_mutex_unlock(&pump->lock);
+        if (until)
+            poller_sleep(&engine->poller, until);
+        else if (!busy)
+            sched_yield();
+        while (pump->queued)
+            sched_yield();
+    }
+    listener_close(engine);
+    pthread_mutex_unlock(&pump->lock);
+    engine_lock(engine);
+    engine->stopped = true;
+    pthread_cond_broadcast(&engine->changed);
+    engine_unlock(engine);
+    return NULL;
+}
+
+void pump_init(kvf_engine *engine)
+{
+    pthread_mutex_init(&engine->pump.lock, NULL);
+    condition_init(&engine->pump.unpark);
+    list_init(&engine->pump.waiting);
+    engine->pump.next_timer = NEVER;
+}
+
+int pump_start(kvf_engine *engine, struct reason *reason)
+{
+    int result = thread_start(&engine->pump.thread, "kvferry", run_thread, engine, reason);
+    engine->pump.started = !result;
+    return result;
+}
+
+void pump_destroy(kvf_engine *engine)
+{
+    if (engine->pump.started)
+        pthread_join(engine->pump.thread, NULL);
+    pthread_cond_destroy(&engine->pump.unpark);
+    pthread_mutex_destroy(&engine->pump.lock);
+}
+
+/* ---- Callers ---- */
+
+void pump_take(kvf_engine *engine)
+{
+    engine->pump.queued++;
+    pthread_mutex_lock(&engine->pump.lock);
+    engine->pump.queued--;
+}
+
+/* A thread that sleeps on the poller knows nothing of what the caller has changed. */
+void pump_give_back(kvf_engine *engine)
+{
+    struct pump *pump = &engine->pump;
+    if (pump->sleep_until && rest(engine) < pump->sleep_until) {
+        pump->sleep_until = 0;
+        poller_ring(&engine->poller);
+    }
+    pthread_mutex_unlock(&pump->lock);
+}
+
+void pump_kick(kvf_engine *engine)
+{
+    if (pthread_mutex_trylock(&engine->pump.lock)) {
+        poller_ring(&engine->poller);
+        return;
+    }
+    if (engine->pump.parked)
+        poller_dispatch(&engine->poller);
+    run_core(engine);
+    if (run_channels(engine, SHORT_TURN, SHORT_TURN_CHANNELS))
+        run_core(engine);
+    pump_give_back(engine);
+}
+
+void pump_help(kvf_engine *engine)
+{
+    if (!engine->pump.parked || pthread_mutex_trylock(&engine->pump.lock))
+        return;
+    bool busy = turn(engine, SHORT_TURN);
+    pump_give_back(engine);
+    if (busy)
+        call_thread_back(engine);
+}
+
+static int ask(kvf_engine *engine, pump_check *check, void *argument, struct reason *reason)
+{
+    engine_lock(engine);
+    int result = check(engine, argument, reason);
+    engine_unlock(engine);
+    return result;
+}
+
+/* Drives until the answer comes or the work dries up. Another pump is waited for as briefly. */
+static int drive(kvf_engine *engine, pump_check *check, void *argument, uint64_t until,
+                 struct reason *reason)
+{
+    struct pump *pump = &engine->pump;
+    int result = KVF_ERR_PENDING;
+    uint64_t now = clock_now();
+    uint64_t busy_at = now;
+    while (result == KVF_ERR_PENDING && now < until && now < busy_at + SPIN) {
+        bool busy = false;
+        pump->driven_until = now + STAND_BACK;
+        if (!pump->queued && !pthread_mutex_trylock(&pump->lock)) {
+            busy = turn(engine, FULL_TURN);
+            pump_give_back(engine);
+        }
+        result = ask(engine, check, argument, reason);
+        if (!busy && result == KVF_ERR_PENDING)
+            sched_yield();
+        now = clock_now();
+        if (busy)
+            busy_at = now;
+    }
+    return result;
+}
+
+int pump_wait(kvf_engine *engine, pump_check *check, void *argument, uint64_t until,
+              struct reason *reason)
+{
+    int result = ask(engine, check, argument, reason);
+    if (result == KVF_ERR_PENDING)
+        result = drive(engine, check, argument, until, reason);
+    if (result != KVF_ERR_PENDING)
+        return result;
+    call_thread_back(engine);
+    engine_lock(engine);
+    for (bool in_time = true;;) {
+        result = check(engine, argument, reason);
+        if (core_due(engine->core))
+            poller_ring(&engine->poller);
+        if (result != KVF_ERR_PENDING || !in_time)
+            break;
+        in_time = condition_wait(&engine->changed, &engine->lock, until);
+        core_set_time(engine->core, clock_now());
+    }
+    engine_unlock(engine);
+    return result;
+}

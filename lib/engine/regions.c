@@ -1,0 +1,124 @@
+/* The public calls for regions and layouts. Pinning is slow, so it happens outside the lock. */
+#include "engine/engine.h"
+#include "system/clock.h"
+
+#define REGION_FLAGS (KVF_REGION_RAW_READ | KVF_REGION_RAW_WRITE | KVF_REGION_STAGED)
+#define LETTING_GO SECOND
+
+/* Only one transport pins, which is why a region needs only one `transport_data`. */
+static struct transport *pinner(const kvf_engine *engine)
+{
+    return engine->transports[TRANSPORT_RDMA];
+}
+
+static int pin(kvf_engine *engine, struct region *region, struct reason *reason)
+{
+    struct transport *transport = pinner(engine);
+    if (!transport || region->flags & KVF_REGION_STAGED)
+        return 0;
+    int result = transport->ops->pin(transport, region, reason);
+    if (!result || !engine->settings.automatic)
+        return result;
+    log_write(&engine->log, KVF_LOG_WARNING, "over RDMA, a region will move through staging: %s",
+              reason->text);
+    return 0;
+}
+
+static void release(kvf_engine *engine, struct region *region)
+{
+    if (region->transport_data)
+        pinner(engine)->ops->unpin(pinner(engine), region);
+    memory_forget(engine->memory, region);
+    core_region_free(region);
+}
+
+void engine_free_regions(kvf_engine *engine)
+{
+    struct region *region;
+    while ((region = core_region_take(engine->core)))
+        release(engine, region);
+}
+
+static int register_region(kvf_engine *engine, const struct region *given, kvf_region *id,
+                           struct reason *reason)
+{
+    if (!given->base || !given->size || !id)
+        return refuse(reason, KVF_ERR_INVALID, "a region needs an address, a size and a handle");
+    if (!fits_in(given->address, given->size, INT64_MAX))
+        return refuse(reason, KVF_ERR_INVALID,
+                      "%" PRIu64 " bytes at 0x%" PRIx64 " pass the end of memory", given->size,
+                      given->address);
+    if (given->flags & ~(uint32_t)REGION_FLAGS)
+        return refuse(reason, KVF_ERR_INVALID, "the region's flags 0x%x are unknown", given->flags);
+    engine_lock(engine);
+    struct region *region = core_region_make(engine->core, given, reason);
+    engine_unlock(engine);
+    if (!region)
+        return reason->code;
+    if (memory_adopt(engine->memory, region, reason)) {
+        core_region_free(region);
+        return reason->code;
+    }
+    kvf_region made = region->id;
+    int result = pin(engine, region, reason);
+    if (!result) {
+        engine_lock(engine);
+        result = core_region_add(engine->core, region, reason);
+        engine_unlock_and_kick(engine);
+    }
+    if (result)
+        release(engine, region);
+    else
+        *id = made;
+    return result;
+}
+
+int kvf_region_register(kvf_engine *engine, void *address, uint64_t size, uint32_t flags,
+                        kvf_region *region)
+{
+    struct reason reason;
+    if (engine_enter(engine, &reason))
+        return reason.code;
+    struct region given = {
+        .address = (uintptr_t)address, .size = size, .flags = flags, .base = address};
+    return engine_leave(engine, register_region(engine, &given, region, &reason), &reason);
+}
+
+struct removal {
+    kvf_region id;
+    struct region *region;
+};
+
+static int try_removing(kvf_engine *engine, void *argument, struct reason *reason)
+{
+    struct removal *removal = argument;
+    return core_region_remove(engine->core, removal->id, &removal->region, reason);
+}
+
+int kvf_region_unregister(kvf_engine *engine, kvf_region region)
+{
+    struct reason reason;
+    struct removal removal = {.id = region};
+    if (engine_enter(engine, &reason))
+        return reason.code;
+    int result = pump_wait(engine, try_removing, &removal, clock_now() + LETTING_GO, &reason);
+    if (!result)
+        release(engine, removal.region);
+    return engine_leave(engine, result == KVF_ERR_PENDING ? KVF_ERR_BUSY : result, &reason);
+}
+
+int kvf_layout_register(kvf_engine *engine, const kvf_layout *layout)
+{
+    struct reason reason;
+    kvf_layout *sealed = NULL;
+    if (engine_enter(engine, &reason))
+        return reason.code;
+    int result = layout ? layout_seal(layout, &sealed, &reason)
+                        : refuse(&reason, KVF_ERR_INVALID, "the layout is NULL");
+    if (!result) {
+        engine_lock(engine);
+        result = core_register(engine->core, sealed, &reason);
+        engine_unlock_and_kick(engine);
+    }
+    return engine_leave(engine, result, &reason);
+}

@@ -1,0 +1,202 @@
+/* The public calls that begin work: they check plain arguments, and hand the rest to the core. */
+#include "engine/engine.h"
+
+#define OPTION_FLAGS (KVF_MORE | KVF_MUST_EXIST | KVF_AFTER_STREAM | KVF_PLAIN_MEMORY)
+
+static int check_bytes(const char *name, const void *bytes, uint64_t size, uint64_t limit,
+                       struct reason *reason)
+{
+    if (size && !bytes)
+        return refuse(reason, KVF_ERR_INVALID, "%s is NULL, but its size is not 0", name);
+    if (size > limit)
+        return refuse(reason, KVF_ERR_LIMIT, "%s has %" PRIu64 " bytes, and may have %" PRIu64,
+                      name, size, limit);
+    return 0;
+}
+
+static int read_options(struct order *order, const kvf_options *given, const void *handle)
+{
+    const kvf_options *options = &order->options;
+    struct reason *reason = &order->reason;
+    if (!handle)
+        return refuse(reason, KVF_ERR_INVALID, "the place for the handle is NULL");
+    if (struct_read(&order->options, sizeof order->options, given, "kvf_options", reason) ||
+        check_bytes("the tag", options->tag, options->tag_size, KVF_MAX_LABEL, reason) ||
+        check_bytes("the notice", options->notice, options->notice_size, KVF_MAX_NOTICE, reason))
+        return reason->code;
+    if (options->flags & ~(uint32_t)OPTION_FLAGS)
+        return refuse(reason, KVF_ERR_INVALID, "the options' flags 0x%x are unknown",
+                      options->flags);
+    if (!(options->timeout >= 0))
+        return refuse(reason, KVF_ERR_INVALID, "timeout is %g, not a number of seconds",
+                      options->timeout);
+    return 0;
+}
+
+/* If this succeeds, the engine is entered and locked until finish(). */
+static int begin(kvf_engine *engine, struct order *order, const kvf_options *options,
+                 const void *handle)
+{
+    if (engine_enter(engine, &order->reason))
+        return order->reason.code;
+    if (read_options(order, options, handle) ||
+        fence_record(engine->memory, &order->options, &order->fence, &order->reason))
+        return engine_leave(engine, order->reason.code, &order->reason);
+    engine_lock(engine);
+    return 0;
+}
+
+static int finish(kvf_engine *engine, struct order *order, int result)
+{
+    engine_unlock_and_kick(engine);
+    fence_free(engine->memory, order->fence);
+    return engine_leave(engine, result, &order->reason);
+}
+
+int kvf_send(kvf_engine *engine, uint64_t room, const kvf_span *spans, size_t count,
+             const kvf_options *options, kvf_transfer *transfer)
+{
+    struct order order;
+    if (begin(engine, &order, options, transfer))
+        return order.reason.code;
+    return finish(engine, &order, core_send(engine->core, room, spans, count, &order, transfer));
+}
+
+int kvf_recv(kvf_engine *engine, kvf_group group, uint64_t room, const kvf_span *spans,
+             size_t count, const kvf_options *options, kvf_transfer *transfer)
+{
+    struct order order;
+    if (begin(engine, &order, options, transfer))
+        return order.reason.code;
+    return finish(engine, &order,
+                  core_recv(engine->core, group, room, spans, count, &order, transfer));
+}
+
+int kvf_add_spans(kvf_engine *engine, kvf_transfer transfer, const kvf_span *spans, size_t count,
+                  const kvf_options *options)
+{
+    struct order order;
+    if (begin(engine, &order, options, &transfer))
+        return order.reason.code;
+    return finish(engine, &order, core_add_spans(engine->core, transfer, spans, count, &order));
+}
+
+int kvf_decline(kvf_engine *engine, kvf_group group, uint64_t room, const kvf_options *options)
+{
+    struct order order;
+    if (begin(engine, &order, options, &room))
+        return order.reason.code;
+    return finish(engine, &order, core_decline(engine->core, group, room, &order));
+}
+
+static int submit_raw(kvf_engine *engine, enum move_kind kind, kvf_group group, uint32_t peer,
+                      const kvf_range *ranges, size_t count, const kvf_options *options,
+                      kvf_transfer *transfer)
+{
+    struct order order;
+    if (begin(engine, &order, options, transfer))
+        return order.reason.code;
+    int result = check_bytes("ranges", ranges, count, UINT64_MAX, &order.reason);
+    if (!result)
+        result = core_raw(engine->core, kind, group, peer, ranges, count, &order, transfer);
+    return finish(engine, &order, result);
+}
+
+int kvf_read(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
+             size_t count, const kvf_options *options, kvf_transfer *transfer)
+{
+    return submit_raw(engine, MOVE_READ, group, peer, ranges, count, options, transfer);
+}
+
+int kvf_write(kvf_engine *engine, kvf_group group, uint32_t peer, const kvf_range *ranges,
+              size_t count, const kvf_options *options, kvf_transfer *transfer)
+{
+    return submit_raw(engine, MOVE_WRITE, group, peer, ranges, count, options, transfer);
+}
+
+int kvf_call(kvf_engine *engine, kvf_group group, uint32_t peer, const void *request, uint64_t size,
+             const kvf_options *options, kvf_transfer *transfer)
+{
+    struct order order;
+    if (begin(engine, &order, options, transfer))
+        return order.reason.code;
+    int result = check_bytes("the request", request, size, KVF_MAX_CALL, &order.reason);
+    if (!result)
+        result = core_call(engine->core, group, peer, request, size, &order, transfer);
+    return finish(engine, &order, result);
+}
+
+int kvf_reply(kvf_engine *engine, uint64_t id, const void *reply, uint64_t size)
+{
+    struct order order;
+    if (begin(engine, &order, NULL, &id))
+        return order.reason.code;
+    int result = check_bytes("the reply", reply, size, KVF_MAX_CALL, &order.reason);
+    if (!result)
+        result = core_reply(engine->core, id, reply, size, &order.reason);
+    return finish(engine, &order, result);
+}
+
+static int submit_flat(kvf_engine *engine, enum side side, const kvf_span *spans, size_t count,
+                       void *buffer, uint64_t size, const kvf_options *options,
+                       kvf_transfer *transfer)
+{
+    struct order order;
+    if (begin(engine, &order, options, transfer))
+        return order.reason.code;
+    int result = check_bytes("the buffer", buffer, size, UINT64_MAX, &order.reason);
+    if (!result)
+        result = core_flat(engine->core, side, spans, count, buffer, size, &order, transfer);
+    return finish(engine, &order, result);
+}
+
+int kvf_gather(kvf_engine *engine, const kvf_span *spans, size_t count, void *buffer, uint64_t size,
+               const kvf_options *options, kvf_transfer *transfer)
+{
+    return submit_flat(engine, TARGET, spans, count, buffer, size, options, transfer);
+}
+
+int kvf_scatter(kvf_engine *engine, const kvf_span *spans, size_t count, const void *buffer,
+                uint64_t size, const kvf_options *options, kvf_transfer *transfer)
+{
+    return submit_flat(engine, SOURCE, spans, count, (void *)buffer, size, options, transfer);
+}
+
+int kvf_span_bytes(kvf_engine *engine, const kvf_span *spans, size_t count, uint64_t *size)
+{
+    struct order order;
+    if (begin(engine, &order, NULL, size))
+        return order.reason.code;
+    return finish(engine, &order, core_span_bytes(engine->core, spans, count, size, &order.reason));
+}
+
+static int check_addresses(const char *const *addresses, size_t count, struct reason *reason)
+{
+    if (!addresses || !count)
+        return refuse(reason, KVF_ERR_INVALID, "a group needs at least one address");
+    if (count > KVF_MAX_RANKS)
+        return refuse(reason, KVF_ERR_LIMIT, "a group may have at most %d ranks, not %zu",
+                      KVF_MAX_RANKS, count);
+    for (size_t i = 0; i < count; i++) {
+        struct host_port parsed;
+        if (!addresses[i])
+            return refuse(reason, KVF_ERR_INVALID, "address %zu is NULL", i);
+        if (address_parse(addresses[i], &parsed, reason))
+            return reason->code;
+        if (!parsed.port)
+            return refuse(reason, KVF_ERR_INVALID, "address \"%s\": it needs a port other than 0",
+                          addresses[i]);
+    }
+    return 0;
+}
+
+int kvf_connect(kvf_engine *engine, const char *const *addresses, size_t count, kvf_group *group)
+{
+    struct order order;
+    if (begin(engine, &order, NULL, group))
+        return order.reason.code;
+    int result = check_addresses(addresses, count, &order.reason);
+    if (!result)
+        result = core_connect(engine->core, addresses, count, group, &order.reason);
+    return finish(engine, &order, result);
+}

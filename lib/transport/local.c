@@ -1,0 +1,138 @@
+/* Moves whose two sides are both in this process. One copy runs at a time, for each move in turn.
+ */
+#include "transport/transport.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+/* A GPU cannot reach plain host memory, so its bytes pass through this much staging. */
+#define STAGING_SIZE (4 * MIB)
+
+struct local {
+    struct transport transport;
+    struct list moves;
+    struct move *current; /* whose copy is running */
+    struct copy copy;
+    struct staging staging;
+};
+
+static struct local *local_of(const struct channel *channel)
+{
+    return CONTAINER_OF(channel->transport, struct local, transport);
+}
+
+static int local_start(struct transport_host *host, struct transport **transport,
+                       struct reason *reason)
+{
+    struct local *local = calloc(1, sizeof *local);
+    if (!local)
+        return refuse_memory(reason);
+    local->transport = (struct transport){&local_transport, host};
+    list_init(&local->moves);
+    *transport = &local->transport;
+    return 0;
+}
+
+static void local_stop(struct transport *transport)
+{
+    struct local *local = CONTAINER_OF(transport, struct local, transport);
+    if (local->staging.base) {
+        memory_forget_staging(transport->host->memory, &local->staging);
+        munmap(local->staging.base, local->staging.size);
+    }
+    free(local);
+}
+
+static void local_move(struct channel *channel, struct move *move)
+{
+    struct memory *memory = channel->transport->host->memory;
+    bool plain =
+        memory_is_host(memory, &move->walk, SOURCE) && memory_is_host(memory, &move->walk, TARGET);
+    move->data = plain ? NULL : &local_of(channel)->staging;
+    list_append(&local_of(channel)->moves, &move->node);
+}
+
+static void local_cancel(struct channel *channel, struct move *move)
+{
+    if (move == local_of(channel)->current)
+        return;
+    list_remove(&move->node);
+    channel_end_move(channel, move);
+}
+
+static void start_copy(struct local *local, enum copy_kind kind, uint64_t size)
+{
+    struct move *move = local->current;
+    local->copy = (struct copy){.kind = kind,
+                                .walk = &move->walk,
+                                .position = move->finished,
+                                .size = size,
+                                .staging = move->data,
+                                .error = &move->result};
+    copy_start(local->transport.host->memory, &local->copy);
+}
+
+static bool has_staging(struct local *local, struct reason *reason)
+{
+    if (local->staging.base)
+        return true;
+    void *base =
+        mmap(NULL, STAGING_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED) {
+        (void)refuse_memory(reason);
+        return false;
+    }
+    local->staging = (struct staging){.base = base, .size = STAGING_SIZE};
+    return true;
+}
+
+static void start_next(struct channel *channel, uint64_t budget)
+{
+    struct local *local = local_of(channel);
+    struct move *move = LIST_POP(&local->moves, struct move, node);
+    uint64_t left = move->walk.bytes - move->finished;
+    if (move->data && !has_staging(local, &move->result)) {
+        channel_end_move(channel, move);
+        return;
+    }
+    local->current = move;
+    if (move->data)
+        start_copy(local, COPY_GATHER, min_u64(left, STAGING_SIZE));
+    else
+        start_copy(local, COPY_DIRECT, min_u64(left, budget));
+}
+
+static enum pace local_progress(struct channel *channel, uint64_t now, uint64_t budget)
+{
+    struct local *local = local_of(channel);
+    bool started = !local->current && !list_empty(&local->moves);
+    (void)now;
+    if (started)
+        start_next(channel, budget);
+    struct move *move = local->current;
+    if (!move)
+        return started ? PACE_BUSY : PACE_IDLE;
+    if (!copy_ended(channel->transport->host->memory, &local->copy))
+        return started ? PACE_BUSY : PACE_WAITING;
+    if (local->copy.kind == COPY_GATHER && !move->result.code) {
+        start_copy(local, COPY_SCATTER, local->copy.size);
+        return PACE_BUSY;
+    }
+    local->current = NULL;
+    move->finished += local->copy.size;
+    if (move->result.code || move->finished == move->walk.bytes)
+        channel_end_move(channel, move);
+    else
+        list_append(&local->moves, &move->node);
+    return PACE_BUSY;
+}
+
+const struct transport_ops local_transport = {
+    .name = "local",
+    .stays_here = true,
+    .start = local_start,
+    .stop = local_stop,
+    .move = local_move,
+    .cancel = local_cancel,
+    .progress = local_progress,
+};
