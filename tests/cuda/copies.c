@@ -332,6 +332,20 @@ START_TEST(more_copies_than_a_stream_takes_wait_their_turn)
 }
 END_TEST
 
+START_TEST(pages_move_to_and_from_ordinary_host_memory_by_the_kernel)
+{
+    static const struct homes homes[] = {HOMES(ON_GPU_0), HOMES(ON_HOST), HOMES(MAPPED)};
+    struct random random = {test_seed()};
+    struct scene *scene = scene_of_model(&random);
+    struct rig *rig = rig_open(0);
+    move_scene(rig, NULL, scene, &homes[_i], DIRECT);
+    ck_assert_uint_eq(rig_counter(rig, "gpu_kernel_launches"), divide_up(MODEL_BYTES, MIB));
+    ck_assert_uint_eq(rig_counter(rig, "gpu_copy_calls"), 0);
+    rig_close(rig);
+    scene_destroy(scene);
+}
+END_TEST
+
 TCase *copy_cases(void)
 {
     TCase *cases = tcase_create("copies");
@@ -342,5 +356,6 @@ TCase *copy_cases(void)
     tcase_add_loop_test(cases, more_raw_ranges_than_the_tables_hold_all_move, 0, 4);
     tcase_add_loop_test(cases, page_lists_longer_than_a_table_all_move, 0, 2);
     tcase_add_test(cases, more_copies_than_a_stream_takes_wait_their_turn);
+    tcase_add_loop_test(cases, pages_move_to_and_from_ordinary_host_memory_by_the_kernel, 0, 2);
     return cases;
 }

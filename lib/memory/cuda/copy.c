@@ -1,6 +1,5 @@
-/* Copies that touch a GPU. Each goes into the GPUs' streams in batches, usually just one, as they
- * have room, and ends with its last batch. Nothing here waits for a GPU unless a call has failed.
- */
+/* Copies that touch a GPU. Each goes into the streams in batches, usually just one, as they have
+ * room, and ends with its last batch. Nothing here waits for a GPU unless a call has failed. */
 #include "memory/cuda/gpu.h"
 
 #include <string.h>
@@ -11,48 +10,97 @@
 /* The CPU's part of a mixed copy is done this much at a time. */
 #define HOST_SLICE (1 * MIB)
 
+/* How a batch goes. A side that is not on a GPU is flat: pinned staging, or else a bounce buffer
+ * that the CPU fills or empties, since a GPU cannot reach other host memory. */
+struct route {
+    struct gpu *gpu;
+    unsigned paged;   /* the sides on a GPU, as WALK_* bits */
+    unsigned bounced; /* likewise */
+    bool by_kernel;
+    CUdeviceptr flat; /* for the batch's first byte */
+};
+
 static void fail(struct cuda *cuda, struct copy *copy, const struct reason *reason)
 {
     cuda->counters.errors++;
     if (copy->error->code == 0)
         *copy->error = *reason;
-    copy->issued = copy->size;
 }
 
-/* Where the copy's next byte lies in its staging. */
-static uint64_t staging_offset(const struct copy *copy)
+static char *in_staging(const struct copy *copy, uint64_t position)
 {
-    return copy->staging_offset + copy->issued;
+    return copy->staging->base + copy->staging_offset + (position - copy->position);
+}
+
+/* Copies bytes [position, end) with the CPU. A side that is not among `sides` is `flat`. */
+static void copy_on_host(const struct walk *walk, unsigned sides, uint64_t position, uint64_t end,
+                         char *flat)
+{
+    struct run runs[RUN_BATCH];
+    for (uint64_t done = 0; position < end;) {
+        size_t count = walk_runs(walk, sides, &position, end, runs, RUN_BATCH);
+        for (const struct run *run = runs; run < runs + count; done += run++->size) {
+            char *at[2];
+            for (int side = 0; side < 2; side++)
+                at[side] =
+                    run->region[side] ? run->region[side]->base + run->offset[side] : flat + done;
+            memmove(at[TARGET], at[SOURCE], run->size);
+        }
+    }
+}
+
+/* Fills a bounce buffer from the source, or empties it into the target. */
+static void bounce(const struct copy *copy, unsigned side, uint64_t position, uint64_t size,
+                   char *buffer)
+{
+    if (copy_sides(copy) & side)
+        copy_on_host(copy->walk, side, position, position + size, buffer);
+    else if (side == WALK_SOURCE)
+        memcpy(buffer, in_staging(copy, position), size);
+    else
+        memcpy(in_staging(copy, position), buffer, size);
 }
 
 /* ---- Batches ---- */
 
-static bool has_room(const struct gpu *gpu, bool for_kernel)
+static struct slot *next_slot(const struct gpu *gpu)
 {
-    uint64_t batches = gpu->batches_begun - gpu->batches_ended;
-    if (!for_kernel)
-        return batches < CALL_BATCHES;
-    return batches < GPU_BATCHES && gpu->tables_begun - gpu->tables_ended < GPU_TABLES;
+    return &gpu->slots[gpu->slots_begun % GPU_SLOTS];
 }
 
-/* Fills the twin of the staging, if there is one, with the copy's next bytes. */
-static void prepare_twin(const struct copy *copy, uint64_t size)
+static bool has_room(const struct route *route)
 {
-    char *twin = copy->kind == COPY_SCATTER ? staging_twin(copy->staging) : NULL;
-    if (twin)
-        memcpy(twin + staging_offset(copy), copy->staging->base + staging_offset(copy), size);
+    const struct gpu *gpu = route->gpu;
+    return gpu->slots_begun - gpu->slots_ended < GPU_SLOTS &&
+           gpu->batches_begun - gpu->batches_ended <
+               (route->by_kernel ? GPU_BATCHES : CALL_BATCHES);
 }
 
-/* Marks the end of what was just put in the stream: the copy's next `size` bytes. */
-static CUresult batch_begin(struct gpu *gpu, struct copy *copy, uint64_t size, bool has_table)
+/* Comes before a batch of `size` bytes goes into the stream. */
+static void batch_prepare(const struct route *route, const struct copy *copy, uint64_t size)
 {
+    if (route->bounced == WALK_SOURCE)
+        bounce(copy, WALK_SOURCE, copy->position + copy->issued, size,
+               next_slot(route->gpu)->bounce);
+}
+
+/* And this after. */
+static CUresult batch_begin(const struct route *route, struct copy *copy, uint64_t size,
+                            bool has_table)
+{
+    struct gpu *gpu = route->gpu;
     struct batch *batch = &gpu->batches[gpu->batches_begun % GPU_BATCHES];
     CUresult status = gpu->driver->EventRecord(batch->ended, gpu->stream);
     if (status != CUDA_SUCCESS)
         return status;
-    *batch = (struct batch){copy, batch->ended, staging_offset(copy), size, has_table};
+    *batch = (struct batch){.copy = copy,
+                            .ended = batch->ended,
+                            .position = copy->position + copy->issued,
+                            .size = size,
+                            .slot = has_table || route->bounced ? next_slot(gpu) : NULL,
+                            .bounces_out = route->bounced == WALK_TARGET};
     gpu->batches_begun++;
-    gpu->tables_begun += has_table;
+    gpu->slots_begun += batch->slot != NULL;
     copy->pending++;
     copy->issued += size;
     return CUDA_SUCCESS;
@@ -61,19 +109,16 @@ static CUresult batch_begin(struct gpu *gpu, struct copy *copy, uint64_t size, b
 static void batch_end(struct cuda *cuda, struct gpu *gpu, CUresult status)
 {
     const struct batch *batch = &gpu->batches[gpu->batches_ended++ % GPU_BATCHES];
-    struct copy *copy = batch->copy;
-    gpu->tables_ended += batch->has_table;
-    copy->pending--;
+    gpu->slots_ended += batch->slot != NULL;
+    batch->copy->pending--;
     struct reason reason;
     if (driver_check(gpu->driver, status, "copy on the GPU", &reason) < 0) {
-        fail(cuda, copy, &reason);
+        fail(cuda, batch->copy, &reason);
         return;
     }
     cuda->counters.bytes += batch->size;
-    const char *twin = copy->kind == COPY_GATHER ? staging_twin(copy->staging) : NULL;
-    if (twin)
-        memcpy(copy->staging->base + batch->staging_offset, twin + batch->staging_offset,
-               batch->size);
+    if (batch->bounces_out)
+        bounce(batch->copy, WALK_TARGET, batch->position, batch->size, batch->slot->bounce);
 }
 
 static void reap(struct cuda *cuda, struct gpu *gpu)
@@ -98,58 +143,53 @@ static void reap(struct cuda *cuda, struct gpu *gpu)
         driver_leave(driver, &visit);
 }
 
-/* ---- The three ways to copy a piece ---- */
+/* ---- The kernel, and copy calls ---- */
 
-/* The GPU of ours that a piece touches, the target's if there are two, or NULL. */
-static struct gpu *gpu_of(const struct piece *piece)
+static unsigned paged_sides(const struct piece *piece)
 {
-    for (int side = TARGET; side >= SOURCE; side--) {
-        const struct region *region = piece->region[side];
-        if (region && region->kind == MEMORY_CUDA)
-            return ((const struct cuda_region *)region->memory_data)->gpu;
-    }
-    return NULL;
+    unsigned sides = 0;
+    for (int side = 0; side < 2; side++)
+        if (piece->region[side] && piece->region[side]->kind == MEMORY_CUDA)
+            sides |= 1U << side;
+    return sides;
 }
 
-static bool is_host(const struct region *region)
+/* Whether the kernel can copy a piece on this route, and if so where its regions begin. */
+static bool kernel_reaches(const struct route *route, const struct piece *piece, uint64_t base[2])
 {
-    return !region || region->kind == MEMORY_HOST;
-}
-
-/* Whether the kernel can copy a piece on this GPU, and if so where its regions begin. */
-static bool kernel_reaches(const struct gpu *gpu, const struct piece *piece, uint64_t base[2])
-{
-    bool reaches = gpu->kernel != NULL;
-    for (int side = 0; side < 2; side++) {
-        base[side] = piece->region[side] ? region_on_gpu(piece->region[side], gpu) : 0;
-        reaches &= base[side] || !piece->region[side];
-    }
+    bool reaches = route->gpu->kernel && paged_sides(piece) == route->paged;
+    for (int side = 0; side < 2 && reaches; side++)
+        if (route->paged & 1U << side) {
+            base[side] = region_on_gpu(piece->region[side], route->gpu);
+            reaches = base[side] != 0;
+        }
     return reaches;
 }
 
 /* Takes as many pieces as one launch can. */
-static CUresult copy_by_kernel(struct cuda *cuda, struct gpu *gpu, struct copy *copy,
-                               struct piece *piece, CUdeviceptr staging)
+static CUresult copy_by_kernel(struct cuda *cuda, const struct route *route, struct copy *copy,
+                               struct piece *piece)
 {
+    struct gpu *gpu = route->gpu;
     const struct driver *driver = gpu->driver;
     struct launch *launch = &gpu->draft.launch;
-    uint64_t base[2];
-    draft_begin(&gpu->draft, piece, staging ? staging + staging_offset(copy) : 0);
-    while (kernel_reaches(gpu, piece, base) && draft_add(&gpu->draft, piece, base))
+    uint64_t base[2] = {0};
+    draft_begin(&gpu->draft, piece, route->paged, route->flat);
+    while (kernel_reaches(route, piece, base) && draft_add(&gpu->draft, piece, base))
         if (!piece_next(piece))
             break;
     uint64_t table_size = draft_end(&gpu->draft);
-    prepare_twin(copy, launch->size);
+    batch_prepare(route, copy, launch->size);
 
     CUresult status = CUDA_SUCCESS;
     if (table_size <= sizeof(launch->small_table)) {
         draft_write_table(&gpu->draft, launch->small_table);
     } else {
-        uint64_t slot = gpu->tables_begun % GPU_TABLES * TABLE_SIZE;
-        draft_write_table(&gpu->draft, gpu->host_tables + slot);
-        launch->table = gpu->device_tables + slot;
-        status = driver->MemcpyAsync(launch->table, device_address(gpu->host_tables + slot),
-                                     table_size, gpu->stream);
+        /* The stream runs in order, so one table on the GPU serves every launch. */
+        char *table = next_slot(gpu)->table;
+        draft_write_table(&gpu->draft, table);
+        launch->table = gpu->table;
+        status = driver->MemcpyAsync(gpu->table, device_address(table), table_size, gpu->stream);
     }
     uint64_t threads = divide_up(launch->size, launch_cell_size(launch)) << launch->team_shift;
     unsigned blocks = (unsigned)min_u64(divide_up(threads, KERNEL_THREADS), gpu->blocks);
@@ -160,112 +200,108 @@ static CUresult copy_by_kernel(struct cuda *cuda, struct gpu *gpu, struct copy *
     if (status != CUDA_SUCCESS)
         return status;
     cuda->counters.kernel_launches++;
-    return batch_begin(gpu, copy, launch->size, launch->table != 0);
+    return batch_begin(route, copy, launch->size, launch->table != 0);
 }
 
-/* Where one side of a run lies, for the CPU or a copy call. `staged` is its place in a staging. */
-static char *run_address(const struct gpu *gpu, const struct run *run, int side, char *staged)
+/* Unlike the kernel, a copy call also reaches our other GPUs. */
+static CUdeviceptr call_address(const struct gpu *gpu, const struct region *region, uint64_t offset)
 {
-    const struct region *region = run->region[side];
-    if (!region)
-        return staged;
-    if (is_host(region) || !((const struct cuda_region *)region->memory_data)->import)
-        return region->base + run->offset[side];
-    CUdeviceptr base = region_on_gpu(region, gpu);
-    return base ? device_pointer(base + run->offset[side]) : NULL;
+    const struct cuda_region *data = region->memory_data;
+    CUdeviceptr base = region_on_gpu(region, data->gpu ? data->gpu : gpu);
+    return base ? base + offset : 0;
 }
 
-static CUresult copy_by_calls(struct cuda *cuda, struct gpu *gpu, struct copy *copy,
+static CUresult copy_by_calls(struct cuda *cuda, const struct route *route, struct copy *copy,
                               const struct piece *piece)
 {
+    const struct gpu *gpu = route->gpu;
     struct run runs[RUN_BATCH];
     uint64_t position = piece->begin, done = 0;
-    size_t count = walk_runs(copy->walk, piece->sides, &position, piece->end, runs, RUN_BATCH);
-    prepare_twin(copy, position - piece->begin);
-    char *staging = NULL;
-    if (copy->kind != COPY_DIRECT)
-        staging = staging_twin(copy->staging) ? staging_twin(copy->staging) : copy->staging->base;
-    for (size_t i = 0; i < count; done += runs[i++].size) {
-        char *staged = staging ? staging + staging_offset(copy) + done : NULL;
-        CUresult status = gpu->driver->MemcpyAsync(
-            device_address(run_address(gpu, &runs[i], TARGET, staged)),
-            device_address(run_address(gpu, &runs[i], SOURCE, staged)), runs[i].size, gpu->stream);
+    size_t count = walk_runs(copy->walk, route->paged, &position, piece->end, runs, RUN_BATCH);
+    batch_prepare(route, copy, position - piece->begin);
+    for (const struct run *run = runs; run < runs + count; done += run++->size) {
+        CUdeviceptr at[2];
+        for (int side = 0; side < 2; side++)
+            at[side] = run->region[side] ? call_address(gpu, run->region[side], run->offset[side])
+                                         : route->flat + done;
+        CUresult status = gpu->driver->MemcpyAsync(at[TARGET], at[SOURCE], run->size, gpu->stream);
         if (status != CUDA_SUCCESS)
             return status;
         cuda->counters.copy_calls++;
     }
-    return batch_begin(gpu, copy, done, false);
-}
-
-/* Returns how many bytes it copied. */
-static uint64_t copy_by_cpu(struct copy *copy, const struct piece *piece)
-{
-    struct run runs[RUN_BATCH];
-    uint64_t position = piece->begin, end = min_u64(piece->end, position + HOST_SLICE);
-    size_t count = walk_runs(copy->walk, piece->sides, &position, end, runs, RUN_BATCH);
-    for (size_t i = 0; i < count; copy->issued += runs[i++].size) {
-        char *at[2];
-        for (int side = 0; side < 2; side++)
-            at[side] = runs[i].region[side] ? runs[i].region[side]->base + runs[i].offset[side]
-                                            : copy->staging->base + staging_offset(copy);
-        memmove(at[TARGET], at[SOURCE], runs[i].size);
-    }
-    return position - piece->begin;
+    return batch_begin(route, copy, done, false);
 }
 
 /* ---- Copies ---- */
 
-static int issue_batch(struct cuda *cuda, struct gpu *gpu, struct copy *copy, struct piece *piece,
-                       bool by_kernel, struct reason *reason)
+/* Completes a route that has its GPU, whose context is current. KVF_ERR_PENDING: it has no room. */
+static int issue_batch(struct cuda *cuda, struct route *route, struct copy *copy,
+                       struct piece *piece, struct reason *reason)
 {
-    const struct driver *driver = gpu->driver;
-    struct visit visit;
-    CUresult status = driver_enter(driver, gpu->context, &visit);
-    if (status != CUDA_SUCCESS)
-        return driver_check(driver, status, "use the GPU's context", reason);
-    CUdeviceptr staging = 0;
-    int result =
-        copy->kind == COPY_DIRECT ? 0 : staging_pin(cuda, gpu, copy->staging, &staging, reason);
-    if (result == 0) {
-        status = by_kernel ? copy_by_kernel(cuda, gpu, copy, piece, staging)
-                           : copy_by_calls(cuda, gpu, copy, piece);
-        /* Part of it may be in the stream, with no event to tell when it ends. */
-        if (status != CUDA_SUCCESS)
-            driver->StreamSynchronize(gpu->stream);
-        result = driver_check(driver, status, "start a copy on the GPU", reason);
+    const struct gpu *gpu = route->gpu;
+    uint64_t base[2];
+    route->by_kernel = kernel_reaches(route, piece, base);
+    if (!has_room(route))
+        return KVF_ERR_PENDING;
+    CUdeviceptr staging =
+        copy->kind == COPY_DIRECT ? 0 : staging_pin(cuda, route->gpu, copy->staging);
+    if (staging) {
+        route->flat = staging + copy->staging_offset + copy->issued;
+    } else if (route->paged != WALK_BOTH) {
+        route->bounced = WALK_BOTH & ~route->paged;
+        route->flat = device_address(next_slot(gpu)->bounce);
+        piece->limit = min_u64(piece->limit, piece->begin + BOUNCE_SIZE);
+        piece->end = min_u64(piece->end, piece->limit);
     }
-    driver_leave(driver, &visit);
+    CUresult status = route->by_kernel ? copy_by_kernel(cuda, route, copy, piece)
+                                       : copy_by_calls(cuda, route, copy, piece);
+    /* Part of it may be in the stream, with no event to tell when it ends. */
+    if (status != CUDA_SUCCESS)
+        gpu->driver->StreamSynchronize(gpu->stream);
+    return driver_check(gpu->driver, status, "start a copy on the GPU", reason);
+}
+
+static int issue_to_gpu(struct cuda *cuda, struct copy *copy, struct piece *piece,
+                        struct reason *reason)
+{
+    struct route route = {.paged = paged_sides(piece)};
+    const struct region *ours = piece->region[route.paged & WALK_TARGET ? TARGET : SOURCE];
+    route.gpu = ((const struct cuda_region *)ours->memory_data)->gpu;
+    if (!route.gpu)
+        return refuse(reason, KVF_ERR_DEVICE, "a peer's GPU region can only be copied to a GPU");
+    struct visit visit;
+    CUresult status = driver_enter(&cuda->driver, route.gpu->context, &visit);
+    if (status != CUDA_SUCCESS)
+        return driver_check(&cuda->driver, status, "use the GPU's context", reason);
+    int result = issue_batch(cuda, &route, copy, piece, reason);
+    driver_leave(&cuda->driver, &visit);
     return result;
 }
 
 /* Issues what it can of a copy. Returns false if the rest must wait. */
-static bool issue(struct cuda *cuda, struct copy *copy, uint64_t *host_bytes)
+static bool issue(struct cuda *cuda, struct copy *copy, uint64_t *host_budget)
 {
-    if (copy->error->code != 0) /* its move has failed, so the rest is of no use */
-        copy->issued = copy->size;
-    while (copy->issued < copy->size) {
+    /* Once its move has failed, the rest is of no use. */
+    while (copy->issued < copy->size && copy->error->code == 0) {
+        uint64_t position = copy->position + copy->issued;
         struct piece piece =
-            piece_first(copy->walk, copy_sides(copy), copy->position + copy->issued,
-                        copy->position + copy->size);
-        if (is_host(piece.region[SOURCE]) && is_host(piece.region[TARGET])) {
-            if (*host_bytes >= HOST_SLICE)
+            piece_first(copy->walk, copy_sides(copy), position, copy->position + copy->size);
+        if (paged_sides(&piece)) {
+            struct reason reason;
+            int result = issue_to_gpu(cuda, copy, &piece, &reason);
+            if (result == KVF_ERR_PENDING)
                 return false;
-            *host_bytes += copy_by_cpu(copy, &piece);
+            if (result < 0)
+                fail(cuda, copy, &reason);
             continue;
         }
-        struct reason reason;
-        struct gpu *gpu = gpu_of(&piece);
-        if (!gpu) {
-            reason_format(&reason, KVF_ERR_DEVICE, "a peer's GPU region was copied unmapped");
-            fail(cuda, copy, &reason);
-            break;
-        }
-        uint64_t base[2];
-        bool by_kernel = kernel_reaches(gpu, &piece, base);
-        if (!has_room(gpu, by_kernel))
+        uint64_t size = min_u64(piece.end - position, *host_budget);
+        if (size == 0)
             return false;
-        if (issue_batch(cuda, gpu, copy, &piece, by_kernel, &reason) < 0)
-            fail(cuda, copy, &reason);
+        copy_on_host(copy->walk, piece.sides, position, position + size,
+                     copy->kind == COPY_DIRECT ? NULL : in_staging(copy, position));
+        copy->issued += size;
+        *host_budget -= size;
     }
     return true;
 }
@@ -273,9 +309,9 @@ static bool issue(struct cuda *cuda, struct copy *copy, uint64_t *host_bytes)
 /* First come, first served, so that a poll costs the same however many copies wait. */
 static void issue_waiting(struct cuda *cuda)
 {
-    uint64_t host_bytes = 0;
+    uint64_t host_budget = HOST_SLICE;
     LIST_EACH (struct copy, copy, &cuda->waiting, node) {
-        if (!issue(cuda, copy, &host_bytes))
+        if (!issue(cuda, copy, &host_budget))
             return;
         list_remove(&copy->node);
     }
@@ -292,8 +328,10 @@ void cuda_copy_start(struct keeper *keeper, struct copy *copy)
     issue_waiting(cuda);
 }
 
-static bool is_over(const struct copy *copy)
+static bool is_over(struct copy *copy)
 {
+    if (copy->error->code != 0)
+        list_remove(&copy->node);
     return copy->pending == 0 && list_empty(&copy->node);
 }
 

@@ -51,17 +51,17 @@ bool piece_next(struct piece *piece)
     return true;
 }
 
-void draft_begin(struct draft *draft, const struct piece *first, uint64_t staging)
+void draft_begin(struct draft *draft, const struct piece *first, unsigned paged, uint64_t flat)
 {
     const struct walk *walk = first->walk;
-    draft->launch = (struct launch){.position = first->begin, .staging = staging, .cut = walk->cut};
-    draft->alignment = KERNEL_WIDTH | staging;
+    draft->launch = (struct launch){.position = first->begin, .flat = flat, .cut = walk->cut};
+    draft->alignment = KERNEL_WIDTH | flat;
     draft->run = walk->grain.run;
     draft->page_count = 0;
     for (int side = 0; side < 2; side++) {
-        draft->launch.staged[side] = !has_side(first, side);
+        draft->launch.is_flat[side] = !(paged & 1U << side);
         draft->latest[side] = (struct page_slice){0};
-        if (!has_side(first, side))
+        if (draft->launch.is_flat[side])
             draft->run = walk->grain.side[!side];
     }
 }
@@ -80,7 +80,7 @@ static bool add_range(struct draft *draft, const struct piece *piece, const uint
     struct kernel_range *entry = &draft->ranges[draft->launch.range_count++];
     *entry = (struct kernel_range){.position = piece->begin};
     for (int side = 0; side < 2; side++)
-        if (has_side(piece, side)) {
+        if (!draft->launch.is_flat[side]) {
             entry->address[side] =
                 base[side] + range->run.offset[side] + (piece->begin - range->position);
             draft->alignment |= entry->address[side];
@@ -100,7 +100,7 @@ static uint64_t slice_pages(const struct draft *draft, const struct piece *piece
         slices[side] = draft->latest[side];
         uint64_t begin = (first + cut->lead[side]) / cut->rows_per_page[side];
         uint64_t end = (last + cut->lead[side]) / cut->rows_per_page[side] + 1;
-        if (!has_side(piece, side) || (slices[side].first <= begin && end <= slices[side].end))
+        if (draft->launch.is_flat[side] || (slices[side].first <= begin && end <= slices[side].end))
             continue;
         slices[side] = (struct page_slice){begin, end, draft->page_count + lacking};
         lacking += end - begin;
@@ -132,7 +132,7 @@ static bool add_strip(struct draft *draft, const struct piece *piece, const uint
     for (int side = 0; side < 2; side++) {
         const struct page_slice *slice = &slices[side];
         entry->pages[side] = slice->at - slice->first;
-        if (!has_side(piece, side))
+        if (draft->launch.is_flat[side])
             continue;
         if (slice->at == draft->page_count) {
             memcpy(&draft->pages[slice->at], &walk->side[side].pages[slice->first],

@@ -42,8 +42,8 @@ struct draft {
     uint32_t pages[DRAFT_PAGES];
 };
 
-/* `staging` is the address for the piece's first byte, or 0 if no side is staged. */
-void draft_begin(struct draft *draft, const struct piece *first, uint64_t staging);
+/* A side that is not among `paged` (WALK_* bits) lies in stream order from the address `flat`. */
+void draft_begin(struct draft *draft, const struct piece *first, unsigned paged, uint64_t flat);
 /* Adds the next piece, whose regions begin at these addresses. Returns false if the table is full:
  * then the launch ends before the piece does, though never with no bytes. */
 bool draft_add(struct draft *draft, const struct piece *piece, const uint64_t base[2]);

@@ -68,9 +68,10 @@ static CUresult allocate(struct gpu *gpu)
     for (size_t i = 0; i < GPU_BATCHES && status == CUDA_SUCCESS; i++)
         status = driver->EventCreate(&gpu->batches[i].ended, CU_EVENT_DISABLE_TIMING);
     if (status == CUDA_SUCCESS)
-        status = driver->MemHostAlloc((void **)&gpu->host_tables, GPU_TABLES * TABLE_SIZE, 0);
+        status = driver->MemHostAlloc((void **)&gpu->slots, GPU_SLOTS * sizeof(struct slot),
+                                      CU_MEMHOSTALLOC_DEVICEMAP);
     if (status == CUDA_SUCCESS)
-        status = driver->MemAlloc(&gpu->device_tables, GPU_TABLES * TABLE_SIZE);
+        status = driver->MemAlloc(&gpu->table, TABLE_SIZE);
     return status;
 }
 
@@ -129,7 +130,7 @@ int gpu_open(struct cuda *cuda, int ordinal, CUcontext context, struct gpu **ope
     }
     if (status != CUDA_SUCCESS) {
         gpu_close(gpu);
-        return driver_check(driver, status, "set up the GPU's stream and tables", reason);
+        return driver_check(driver, status, "set up the GPU's stream and buffers", reason);
     }
     measure(gpu, cuda->keeper.settings.gpu_share);
     *opened = gpu;
@@ -144,10 +145,10 @@ void gpu_close(struct gpu *gpu)
         driver->StreamSynchronize(gpu->stream);
         if (gpu->module)
             driver->ModuleUnload(gpu->module);
-        if (gpu->device_tables)
-            driver->MemFree(gpu->device_tables);
-        if (gpu->host_tables)
-            driver->MemFreeHost(gpu->host_tables);
+        if (gpu->table)
+            driver->MemFree(gpu->table);
+        if (gpu->slots)
+            driver->MemFreeHost(gpu->slots);
         for (size_t i = 0; i < GPU_BATCHES && gpu->batches[i].ended; i++)
             driver->EventDestroy(gpu->batches[i].ended);
         driver->StreamDestroy(gpu->stream);

@@ -9,14 +9,22 @@
 
 #define GPU_LIMIT 32   /* in one engine */
 #define GPU_BATCHES 64 /* in flight on one */
-#define GPU_TABLES 4   /* of those, with a table too large to be the kernel's argument */
+#define GPU_SLOTS 4    /* of those, with a bounce buffer or a table too large for an argument */
+#define BOUNCE_SIZE (1 * MIB)
+
+/* Pinned. Memory from cuMemHostAlloc() has the same address on the GPU. */
+struct slot {
+    char table[TABLE_SIZE];
+    char bounce[BOUNCE_SIZE];
+};
 
 /* Work for one copy that is in a GPU's stream. */
 struct batch {
     struct copy *copy;
     CUevent ended;
-    uint64_t staging_offset, size;
-    bool has_table;
+    uint64_t position, size;
+    struct slot *slot; /* may be NULL */
+    bool bounces_out;
 };
 
 /* One context. It is opened with its first region, and lasts as long as the engine. */
@@ -33,8 +41,8 @@ struct gpu {
     CUmodule module;
     CUfunction kernel; /* NULL if it did not load */
     uint32_t blocks;   /* our share */
-    char *host_tables;
-    CUdeviceptr device_tables;
+    struct slot *slots;
+    CUdeviceptr table;
 
     bool needs_flush;        /* kernels may miss what a NIC wrote before they were launched */
     atomic_bool nic_reaches; /* some region of it was offered to a NIC */
@@ -42,7 +50,7 @@ struct gpu {
     /* Two rings, counted from the start. The stream frees both in order. */
     struct batch batches[GPU_BATCHES];
     uint64_t batches_begun, batches_ended;
-    uint64_t tables_begun, tables_ended;
+    uint64_t slots_begun, slots_ended;
     struct draft draft;
 };
 
@@ -105,12 +113,8 @@ CUdeviceptr region_on_gpu(const struct region *region, const struct gpu *gpu);
 
 /* ---- staging.c ---- */
 
-/* Gives the address of a staging, or of its twin, for the GPU whose context is current. */
-int staging_pin(struct cuda *cuda, struct gpu *gpu, struct staging *staging, CUdeviceptr *address,
-                struct reason *reason);
-/* Pinned memory that stands in for a staging that cannot be pinned, or NULL. The CPU copies
- * between the two. */
-char *staging_twin(const struct staging *staging);
+/* The address of a staging for the GPU whose context is current; 0 if it cannot be pinned. */
+CUdeviceptr staging_pin(struct cuda *cuda, struct gpu *gpu, struct staging *staging);
 
 /* ---- copy.c ---- */
 

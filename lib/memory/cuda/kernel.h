@@ -28,11 +28,11 @@ struct kernel_strip {
 
 struct launch {
     uint64_t position, size; /* in the stream */
-    uint64_t staging;        /* the address of the byte at `position` */
+    uint64_t flat;           /* the address of a flat side's byte at `position` */
     uint64_t table;          /* its address, or 0 if it is in `small_table` */
     struct cut cut;
     uint32_t strip_count, range_count; /* one is 0; after the strips come the pages */
-    uint32_t staged[2];                /* whether a side is the staging */
+    uint32_t is_flat[2];               /* whether a side lies in stream order, as staging does */
     uint32_t width;                    /* of an access; it divides every address and size */
     uint32_t team_shift;               /* 2 to this many threads share a cell */
     uint64_t small_table[LAUNCH_TABLE_SIZE / sizeof(uint64_t)];

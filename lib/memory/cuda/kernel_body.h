@@ -59,7 +59,7 @@ KERNEL_FUNCTION struct spot kernel_locate_page(const struct launch *launch, cons
     struct place place = strip_locate(&found->strip, &launch->cut, &found->stretch, position);
     struct spot spot = {{0, 0}, UINT64_MAX};
     for (int side = 0; side < 2; side++) {
-        if (launch->staged[side])
+        if (launch->is_flat[side])
             continue;
         uint64_t page = pages[found->pages[side] + place.page[side]];
         spot.address[side] = place.offset[side] + page * found->strip.page_stride[side];
@@ -117,8 +117,8 @@ KERNEL_FUNCTION void kernel_body(const struct launch *launch, const void *table,
                                    ? kernel_locate_page(launch, table, &entry, position)
                                    : kernel_locate_range(launch, table, &entry, position);
             for (int side = 0; side < 2; side++)
-                if (launch->staged[side])
-                    spot.address[side] = launch->staging + cell + at;
+                if (launch->is_flat[side])
+                    spot.address[side] = launch->flat + cell + at;
             uint32_t size = (uint32_t)strip_min(spot.left, end - at);
             kernel_move_as(&spot, size, step, launch->width);
             at += (size + step - 1) & ~(step - 1);
