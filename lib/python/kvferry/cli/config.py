@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from typing import Any
 
 from .output import CommandError
@@ -113,7 +112,7 @@ class Config:
 
 def _read(path: str) -> bytes:
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(SIZE_LIMIT + 1)
     except FileNotFoundError:
         raise CommandError(
@@ -125,6 +124,19 @@ def _read(path: str) -> bytes:
     if len(data) > SIZE_LIMIT:
         raise CommandError(f"{path} is over {SIZE_LIMIT >> 20} MiB; expected a config.json")
     return data
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith("```"):
+        return "remove the Markdown fence"
+    if after.startswith(("//", "/*", "#")):
+        return "remove the comment"
+    if (before.endswith(",") and after.startswith(("}", "]"))) or "trailing comma" in error.msg:
+        return "remove the trailing comma"
+    if not after.strip():
+        return "the file is cut short"
+    return f"{error.msg}, at {json.dumps(after[:20])}"
 
 
 def _parse(path: str, data: bytes) -> dict[str, Any]:
@@ -139,11 +151,8 @@ def _parse(path: str, data: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except json.JSONDecodeError as error:
-        near = text[max(0, error.pos - 20) : error.pos + 20]
-        raise CommandError(
-            f"{path} is not JSON: line {error.lineno}, column {error.colno}: {error.msg}, "
-            f"near {json.dumps(' '.join(near.split()))}"
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise CommandError(f"{path} is not JSON: {place}: {_cause(error)}") from None
     except (RecursionError, ValueError):
         raise CommandError(f"{path} nests too deeply, or has too long a number") from None
     if not isinstance(fields, dict):
@@ -167,4 +176,5 @@ def load(source: str) -> Config:
     if source.lower() in PRESETS and not os.path.exists(source):
         return Config(source.lower(), PRESETS[source.lower()])
     path = os.path.join(source, "config.json") if os.path.isdir(source) else source
-    return Config(path, _language_model(_parse(path, _read(path))))
+    name = "standard input" if path == "-" else path
+    return Config(name, _language_model(_parse(name, _read(path))))

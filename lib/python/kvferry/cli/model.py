@@ -12,11 +12,11 @@ LAYER_LIMIT = 1024
 
 ELEMENT_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1}
 SPELLINGS = {
-    **dict.fromkeys(("bf16",), "bfloat16"),
+    "bf16": "bfloat16",
     **dict.fromkeys(("fp16", "half"), "float16"),
     **dict.fromkeys(("fp32", "float"), "float32"),
     **dict.fromkeys(("fp8", "fp8_e4m3"), "float8_e4m3fn"),
-    **dict.fromkeys(("fp8_e5m2",), "float8_e5m2"),
+    "fp8_e5m2": "float8_e5m2",
 }
 
 

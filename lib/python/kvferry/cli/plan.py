@@ -24,6 +24,7 @@ from .side import MisfitError, Side, full_order, layouts
 
 T = TypeVar("T")
 SIDES = ("prefill", "decode")
+TITLES = "prefill, decode, pool, layers, parts[heads], bytes/token, run bytes, RDMA, TCP"
 
 
 def _pair(read: Callable[[str], T | None], expected: str) -> Callable[[str], tuple[T, T]]:
@@ -77,7 +78,11 @@ def _routes(model: Model, prefill: Side, decode: Side) -> list[dict[str, Any]]:
         explain = partial(lib.kvf_layout_explain, pointers, len(senders), receiver)
         verdict = account(explain, as_dict=True)
         if not verdict["fits"]:
-            raise MisfitError(f"{verdict['reason']} (here is decode, and the ranks are prefill's)")
+            raise MisfitError(
+                verdict["reason"]
+                .replace(" here, ", " at decode, ")
+                .replace(" on rank ", " on prefill rank ")
+            )
         routes += [
             {"prefill": sender["rank"], "decode": verdict["rank"], **pool}
             for sender in verdict["senders"]
@@ -159,8 +164,7 @@ def print_report(report: dict[str, Any]) -> None:
     if not report["fits"]:
         print(f"The sides do not fit: {report['reason']}")
         return
-    head = ["prefill", "decode", "pool", "layers", "parts[heads]", "bytes/token", "run bytes", "RDMA", "TCP"]
-    print_table([head, *map(_route_row, report["routes"])], right=(0, 1, 5, 6))
+    print_table([TITLES.split(", "), *map(_route_row, report["routes"])], right=(0, 1, 5, 6))
     print(f"\nIn all, {_size_words(report['moved'])} move.")
     print("On one host, memory that the receiver can map (CUDA, kvferry.alloc) goes direct.")
     for note in report["notes"]:

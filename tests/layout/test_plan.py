@@ -1,0 +1,238 @@
+"""`kvferry plan`, on presets and on config files as people have them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kvferry.cli import main
+from kvferry.cli.config import PRESETS
+
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "torch_dtype": "float16",
+}
+LLAMA_BYTES = 4 * 2 * 2 * 64 * 2
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*words, status=0):
+        assert main(["plan", *map(str, words), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (tmp_path / "config.json").write_bytes(data)
+        return tmp_path / "config.json"
+
+    return write
+
+
+def without(*keys):
+    return {key: value for key, value in LLAMA.items() if key not in keys}
+
+
+def test_each_decode_rank_takes_its_head_from_the_rank_that_holds_it(plan):
+    report = plan("llama-3-70b", "--tp", "4/8")
+    routes = report["routes"]
+    assert [(route["prefill"], route["decode"]) for route in routes] == [
+        (rank // 2, rank) for rank in range(8)
+    ]
+    assert routes[5]["parts"] == [
+        {"pool": "kv", "part": part, "first_head": 5, "heads": 1, "layers": list(range(80))}
+        for part in "kv"
+    ]
+    assert routes[5]["row_bytes"] * 8192 == 320 << 20
+    assert routes[5]["run_bytes"] == 256
+    assert routes[5]["paths"] == {"rdma": "packed", "tcp": "packed"}
+    assert report["moved"]["bytes_per_token"] == report["bytes_per_token"] == 327680
+
+
+@pytest.mark.parametrize(
+    ("order", "pages", "run"),
+    [
+        ("nhd", "16", 256),
+        ("HND", "16", 4096),
+        ("hnd", "64/32", 8192),
+        ("nhd/hnd", "16", 256),
+        ("bhnc", "16", 8192),
+        ("bnhkd", "16", 512),
+        ("bhlnc", "16", 80 * 8192),
+    ],
+)
+def test_the_run_follows_from_order_and_page_size(plan, order, pages, run):
+    report = plan("llama-3-70b", "--tp", "4/8", "--order", order, "--page-size", pages)
+    assert {route["run_bytes"] for route in report["routes"]} == {run}
+
+
+def test_long_runs_go_direct(plan):
+    assert plan("llama-3-8b")["routes"][0]["paths"] == {"rdma": "direct", "tcp": "direct"}
+
+
+def test_uneven_stages_pair_by_layer(plan):
+    routes = plan("deepseek-v3", "--pp", "2/3")["routes"]
+    assert [(r["prefill"], r["decode"], r["parts"][0]["layers"]) for r in routes] == [
+        (0, 0, list(range(21))),
+        (0, 1, list(range(21, 31))),
+        (1, 1, list(range(31, 41))),
+        (1, 2, list(range(41, 61))),
+    ]
+
+
+SIZES = {
+    "llama-3-8b": (32 * 4096, 0),
+    "llama-3-70b": (80 * 4096, 0),
+    "qwen2.5-7b": (28 * 2048, 0),
+    "qwen3-8b": (36 * 4096, 0),
+    "qwen3-32b": (64 * 4096, 0),
+    "qwen3-235b": (94 * 2048, 0),
+    "qwen3-next": (12 * 2048, 36 * (49152 + 2097152)),
+    "gpt-oss-120b": (36 * 2048, 0),
+    "deepseek-v3": (61 * 1152, 0),
+    "deepseek-v3.2": (61 * (1152 + 132), 0),
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_moves_once_however_the_senders_cut_it(plan, name):
+    moved = plan(name.upper(), "--tp", "8/1", "--pp", "2/3")["moved"]
+    assert (moved["bytes_per_token"], moved["bytes_per_request"]) == SIZES[name]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--dtype bf16/fp8", "format is float8_e4m3fn at decode, bfloat16 on prefill rank 0"),
+        ("--order opaque --page-size 16/32", "rows_per_page is 32 at decode, 16 on prefill"),
+        ("--order opaque --tp 1/2", "heads is 4 at decode, 8 on prefill"),
+        ("--tp 3", "8 heads, which TP 3 can neither split"),
+        ("--pp 1/33", "PP 33 has more stages than the 32 layers"),
+    ],
+)
+def test_a_misfit_names_its_cause(plan, words, cause):
+    report = plan("llama-3-8b", *words.split(), status=1)
+    assert not report["fits"]
+    assert cause in report["reason"]
+
+
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2}
+
+
+@pytest.mark.parametrize(
+    ("fields", "per_token"),
+    [
+        (LLAMA, LLAMA_BYTES),
+        ({**LLAMA, "head_dim": None}, LLAMA_BYTES),
+        ({**LLAMA, "head_dim": 128}, 2 * LLAMA_BYTES),
+        ({**LLAMA, "v_head_dim": 32}, LLAMA_BYTES * 3 // 4),
+        (without("num_key_value_heads"), 4 * LLAMA_BYTES),
+        ({**LLAMA, "num_hidden_layers": "4", "hidden_size": 512.0}, LLAMA_BYTES),
+        ({**LLAMA, "dtype": "torch.float32"}, 2 * LLAMA_BYTES),
+        ({"text_config": LLAMA, "hidden_size": 1, "vision_config": {}}, LLAMA_BYTES),
+        ({"llm_config": without("torch_dtype"), "torch_dtype": "float32"}, 2 * LLAMA_BYTES),
+        ({"thinker_config": {"text_config": LLAMA}, "dtype": "float32"}, LLAMA_BYTES),
+        ({"text_config": {"model_type": "llama"}}, 32 * 2 * 4096 * 2),
+        ({"text_config": {"model_type": "gemma3_text", "num_hidden_layers": 34}}, 34 * 4096),
+        ({"n_layer": 6, "n_head": 12, "n_embd": 768}, 6 * 2 * 768 * 2),
+        ({**LLAMA, "multi_query": True}, LLAMA_BYTES // 2),
+        ({**LLAMA, "multi_query": True, "new_decoder_architecture": True}, LLAMA_BYTES),
+        ({"n_layers": 2, "n_heads": 8, "d_model": 64, "attn_config": {"kv_n_heads": 2}}, 128),
+        ({**LLAMA, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 4 * 1152),
+        ({**LLAMA, "kv_lora_rank": None}, LLAMA_BYTES),
+        ({**LLAMA, "num_kv_shared_layers": 2}, LLAMA_BYTES // 2),
+        ({**LLAMA, "per_layer_config": {"03": {"head_dim": 128}}}, LLAMA_BYTES * 5 // 4),
+        ({**LLAMA, **MAMBA, "conv_kernel": 4, "hybrid_override_pattern": "M*-M"}, LLAMA_BYTES // 4),
+    ],
+)
+def test_a_config_is_read_as_its_model_means_it(plan, config, fields, per_token):
+    report = plan(config(fields))
+    assert report["bytes_per_token"] == report["moved"]["bytes_per_token"] == per_token
+
+
+def test_window_layers_have_their_own_pool(plan, config):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    report = plan(config({**LLAMA, "layer_types": kinds, "sliding_window": 128}))
+    layers = {route["pool"]: route["parts"][0]["layers"] for route in report["routes"]}
+    assert layers == {"window": [0, 2], "kv": [1, 3]}
+    assert "128 tokens" in report["notes"][0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_any_encoding_gives_the_same_plan(plan, config, encoding):
+    text = json.dumps({**LLAMA, "note": "caf\xe9"}, indent=2, ensure_ascii=False)
+    path = config(text.replace("\n", "\r\n").encode(encoding))
+    assert plan(path.parent)["bytes_per_token"] == LLAMA_BYTES
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "is empty"),
+        (b'{"a": 1,\n}', "remove the trailing comma"),
+        (b'{\n// mine\n"a": 1}', "line 2, column 1: remove the comment"),
+        (b"```json\n{}\n```", "remove the Markdown fence"),
+        (b'{"a": 1', "cut short"),
+        (b"<!doctype html>", "is a web page"),
+        (b"version https://git-lfs", "Git LFS pointer"),
+        (b"[]", "holds a list"),
+        pytest.param(b"[" * 200000, "nests too deeply", id="deep"),
+        pytest.param(b" " * (17 << 20), "over 16 MiB", id="large"),
+        (without("num_hidden_layers"), "num_hidden_layers is missing"),
+        (without("hidden_size"), "hidden_size is missing"),
+        ({**LLAMA, "num_attention_heads": 0}, "num_attention_heads is 0; expected a whole number"),
+        ({**LLAMA, "num_hidden_layers": 2.5}, "num_hidden_layers is 2.5"),
+        ({**LLAMA, "num_hidden_layers": True}, "num_hidden_layers is true"),
+        ({**LLAMA, "num_hidden_layers": float("nan")}, "num_hidden_layers is NaN"),
+        ({**LLAMA, "num_hidden_layers": 10**6}, "at most 1024 layers"),
+        ({**LLAMA, "num_key_value_heads": [2, 4]}, "num_key_value_heads is [2, 4]"),
+        ({**LLAMA, "hidden_size": 513}, "513 is no multiple of num_attention_heads 8"),
+        ({**LLAMA, "torch_dtype": "int3"}, 'torch_dtype is "int3"'),
+        ({**LLAMA, "kv_lora_rank": 512}, "qk_rope_head_dim is missing"),
+        ({**LLAMA, "layer_types": ["full_attention"]}, "1 entries, but num_hidden_layers is 4"),
+        ({**LLAMA, "layer_types": ["new"] * 4}, 'layer_types has "new"'),
+        ({**LLAMA, "mamba_d_state": 16}, "mamba_d_state marks recurrent layers"),
+        ({**LLAMA, "compress_ratios": [4]}, "compress_ratios marks a kind of cache"),
+        ({**LLAMA, "is_encoder_decoder": True}, "expected a decoder-only model"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_its_cause(plan, config, content, cause):
+    error = plan(config(content), status=1)["error"]
+    assert "config.json" in error
+    assert cause in error
+
+
+def test_an_unknown_model_lists_the_presets(plan):
+    assert "neither a file nor a preset (llama-3-8b, " in plan("llama-9", status=1)["error"]
+
+
+def test_text_from_a_file_cannot_steer_the_terminal(config, capsys):
+    assert main(["plan", str(config({**LLAMA, "layer_types": ["\x1b[2J"]}))]) == 1
+    assert "\\x1b[2J" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words", ["--tp 0", "--tp 2/", "--tp 1/2/3", "--pp x", "--order nnd", "--dtype int4"]
+)
+def test_a_wrong_setting_is_a_usage_error(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "llama-3-8b", *words.split()])
+    assert f"{words.split()[1]!r} is not" in capsys.readouterr().err
+
+
+def test_the_table_has_a_line_for_each_route():
+    command = [sys.executable, "-m", "kvferry", "plan", "-", "--tp", "1/2"]
+    text = subprocess.check_output(command, input=json.dumps(LLAMA), text=True)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert lines[0] == "standard input: 4 layers, 2,048 bytes per token"
+    assert "0 1 kv 0-3 k,v[1] 1,024 128 packed packed" in lines
