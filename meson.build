@@ -39,7 +39,7 @@ if get_option('python')
   subdir('bench')
   executable('kvferry-bench', dependencies: [bench_dep, kvferry_dep], install: true,
              kwargs: in_package)
-elif get_option('tools') and fs.exists('lib/engine/complete')
+elif get_option('tools')
   subdir('bench')
   subdir('examples')
 endif

@@ -43,7 +43,6 @@ foreach export : exports
     dependencies: export['dependencies'],
     link_args: '-Wl,--version-script=' + version_script,
     link_depends: version_script,
-    override_options: ['b_lundef=false'],
     install: true,
     kwargs: placement)
 
