@@ -19,19 +19,21 @@ MAY_USE = {
     "memory": {"base", "system", "layout"},
     "transport": {"base", "system", "layout", "wire", "memory"},
     "engine": {"base", "system", "layout", "wire", "room", "memory", "transport"},
+    "host": {"base", "system", "memory", "transport"},
     "store": {"base", "system"},
 }
 PURE = ["base", "layout", "wire", "room"]
 
 # A list of what is allowed, since no list of the ways to do I/O would be complete.
 PURE_HEADERS = re.compile(
-    r"(assert|endian|errno|inttypes|limits|math|std(align|arg|bool|def|int|io|lib)|string|xxhash)\.h"
+    r"(assert|endian|errno|inttypes|limits|math|std(align|arg|bool|def|int|io|lib)|string|"
+    r"sodium|xxhash)\.h"
 )
 PURE_CALLS = re.compile(
     r"(__)?((c|m|re)alloc|reallocarray|free|qsort(_r)?|bsearch|v?snprintf|"
     r"mem(cpy|move|set|cmp|r?chr)|bcmp|str(n?len|n?cmp|r?chr|n?dup|c?spn|str|error_r))(_chk)?|"
     r"XXH\w+|__(errno_location|tls_get_addr|stack_chk_fail|u?(div|mod)ti3|popcountdi2)|"
-    r"_GLOBAL_OFFSET_TABLE_"
+    r"crypto_(?!\w*key(gen|pair))\w+|sodium_mem(zero|cmp)|_GLOBAL_OFFSET_TABLE_"
 )
 
 
