@@ -3,10 +3,11 @@
  *
  * Batches. A call takes many keys and fills one kvf_result for each, so one miss never fails the
  * rest. It returns how many keys failed, with the first cause in kvf_last_error(), or a negative
- * kvf_error if it could not begin.
+ * kvf_error if it could not begin or was stopped.
  *
  * Jobs. A call with a `job` argument blocks if that is NULL. Otherwise it returns 0 at once, and
- * the buffers, results and messages are the store's until kvf_job_poll() gives a final state.
+ * keeps the items with all that they point to, the results and the messages until kvf_job_poll()
+ * gives a final state.
  *
  * SPDX-License-Identifier: Apache-2.0 */
 #ifndef KVFERRY_STORE_H
@@ -160,8 +161,9 @@ KVF_API int kvf_store_remove(kvf_store *store, const kvf_item *items, size_t cou
 /* Removes every key of the namespace, here and on every node. */
 KVF_API int kvf_store_clear(kvf_store *store, const kvf_store_options *options);
 
-/* Ends when every earlier put and removal is safe on disk, here and on each node that has a disk
- * and can be reached. Fails if one could not be written; a later flush tries it again. */
+/* Ends when every earlier put and removal is safe on disk, here and on each node that has a disk.
+ * Fails if one could not be written, which a later flush tries again, or if so many nodes have
+ * gone meanwhile that a value may have lost every replica. */
 KVF_API int kvf_store_flush(kvf_store *store, const kvf_store_options *options, kvf_job *job);
 
 /* ---- Sessions ---- */

@@ -1,0 +1,51 @@
+#include "store/deadline.h"
+
+#include "system/clock.h"
+
+int deadline_check(const struct deadline *deadline, struct reason *reason)
+{
+    if (deadline->stopped && *deadline->stopped)
+        return refuse(reason, KVF_ERR_CLOSED, "the store was stopped");
+    if (deadline->aborted && *deadline->aborted)
+        return refuse(reason, KVF_ERR_ABORTED, "the job was aborted");
+    if (deadline->at != NEVER && clock_now() >= deadline->at)
+        return refuse(reason, KVF_ERR_DEADLINE, "the deadline passed; allow a longer timeout");
+    return 0;
+}
+
+uint64_t deadline_glance(const struct deadline *deadline)
+{
+    return min_u64(deadline->at, clock_now() + GLANCE);
+}
+
+int from_engine(int result, struct reason *reason)
+{
+    return result < 0 ? refuse(reason, result, "%s", kvf_last_error()) : 0;
+}
+
+kvf_options options_until(const struct deadline *deadline)
+{
+    uint64_t now = clock_now();
+    uint64_t left = max_u64(deadline->at, now + MILLISECOND) - now;
+    return (kvf_options){.struct_size = sizeof(kvf_options), .timeout = ns_to_seconds(left)};
+}
+
+int transfer_await(kvf_engine *engine, kvf_transfer transfer, const struct deadline *deadline,
+                   struct reason *reason)
+{
+    for (;;) {
+        int result = kvf_wait(engine, transfer, ns_to_seconds(GLANCE));
+        if (result != KVF_ERR_PENDING)
+            return from_engine(result, reason);
+        if (deadline_check(deadline, reason))
+            return reason->code;
+    }
+}
+
+int transfer_finish(kvf_engine *engine, kvf_transfer transfer, const struct deadline *deadline,
+                    struct reason *reason)
+{
+    int result = transfer_await(engine, transfer, deadline, reason);
+    kvf_close(engine, transfer);
+    return result;
+}

@@ -1,0 +1,57 @@
+#include "store/piece.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define WIPE_SIZE (256 * KIB)
+
+void copier_add(struct copier *copier, const struct piece *piece, void *bytes, uint64_t offset,
+                uint64_t size)
+{
+    uint64_t begin = max_u64(offset, piece->offset);
+    uint64_t end = min_u64(offset + size, piece->offset + piece->size);
+    if (begin >= end)
+        return;
+    char *ours = (char *)bytes + (begin - offset);
+    char *theirs = piece->address + (begin - piece->offset);
+    if (piece->gpu) {
+        kvf_range range = {theirs, (uintptr_t)ours, end - begin};
+        put_bytes(&copier->ranges, &range, sizeof range);
+    } else if (copier->direction == TO_PIECES) {
+        memcpy(theirs, ours, end - begin);
+    } else {
+        memcpy(ours, theirs, end - begin);
+    }
+}
+
+int copier_finish(struct copier *copier, struct reason *reason)
+{
+    int result = copier->ranges.failed ? refuse_memory(reason) : 0;
+    size_t count = COUNT_IN(&copier->ranges, kvf_range);
+    for (size_t first = 0; first < count && !result; first += KVF_MAX_RANGES) {
+        kvf_options options = options_until(copier->deadline);
+        kvf_transfer transfer;
+        result = (copier->direction == TO_PIECES ? kvf_read : kvf_write)(
+            copier->engine, 0, 0, ITEMS_OF(&copier->ranges, kvf_range) + first,
+            min_u64(count - first, KVF_MAX_RANGES), &options, &transfer);
+        result = result ? from_engine(result, reason)
+                        : transfer_finish(copier->engine, transfer, copier->deadline, reason);
+    }
+    buffer_free(&copier->ranges);
+    return result;
+}
+
+void piece_wipe(kvf_engine *engine, const struct piece *piece)
+{
+    if (!piece->gpu) {
+        memset(piece->address, 0, piece->size);
+        return;
+    }
+    struct copier copier = {engine, &(struct deadline){.at = NEVER}, TO_PIECES, {0}};
+    struct reason ignored;
+    void *zeros = calloc(1, WIPE_SIZE);
+    for (uint64_t done = 0; zeros && done < piece->size; done += WIPE_SIZE)
+        copier_add(&copier, piece, zeros, piece->offset + done, WIPE_SIZE);
+    (void)copier_finish(&copier, &ignored);
+    free(zeros);
+}
