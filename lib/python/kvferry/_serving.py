@@ -1,0 +1,126 @@
+"""What the adapters for serving engines share: settings, head shares and a table of groups."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ._engine import Engine, Group
+from ._errors import AuthError, InvalidError
+from ._layout import Layout
+
+SETTINGS_VARIABLE = "KVFERRY_SETTINGS"
+# Serving engines print their settings, so the key comes from KVFERRY_KEY or key_file alone.
+_SETTINGS = sorted(set(inspect.signature(Engine).parameters) - {"layout", "key"})
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+def read_settings(overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Arguments for Engine: those in $KVFERRY_SETTINGS, and `overrides` on top."""
+    try:
+        settings = json.loads(os.environ.get(SETTINGS_VARIABLE) or "{}")
+    except ValueError as error:
+        raise InvalidError(f"{SETTINGS_VARIABLE} is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise InvalidError(f'{SETTINGS_VARIABLE} is not an object; expected {{"name": value}}')
+    settings.update(overrides or {})
+    for name, value in settings.items():
+        if name == "key":
+            raise InvalidError("a key in the settings would be logged; use KVFERRY_KEY or key_file")
+        if name not in _SETTINGS:
+            known = ", ".join(_SETTINGS)
+            raise InvalidError(f"the setting {json.dumps(name)} is unknown; expected {known}")
+        if name in ("insecure", "checksum", "encrypt") and not isinstance(value, bool):
+            raise InvalidError(f"{name} is {json.dumps(value)}; expected true or false")
+    return settings
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and the port, which is 0 if the address has none."""
+    match = re.fullmatch(r"\[(.+)\](?::(\d+))?|([^:]+):(\d+)", address)
+    if match is None:
+        return address, 0
+    return match[1] or match[3], int(match[2] or match[4] or 0)
+
+
+def open_engine(
+    layout: Layout | None, settings: Mapping[str, Any], host: str = "127.0.0.1", index: int = 0
+) -> Engine:
+    """Listens on `host` unless the settings say otherwise. `index` is added to a fixed port."""
+    host, port = split_address(settings.get("listen", host))
+    arguments = {**settings, "listen": join_address(host, port and port + index)}
+    try:
+        return Engine(layout, **arguments)
+    except AuthError as error:
+        if "insecure" not in str(error):
+            raise
+        raise AuthError(
+            f"kvferry will not listen on {json.dumps(host)} with no key: set KVFERRY_KEY to the "
+            "same secret on every server, or, on a network that you trust, set "
+            f"{SETTINGS_VARIABLE}='{{\"insecure\": true}}'"
+        ) from error
+
+
+def public_address(engine: Engine, own_host: Callable[[], str]) -> str:
+    """The address for peers, who can do nothing with a wildcard."""
+    host, port = split_address(engine.address)
+    return join_address(own_host() if host in _WILDCARDS else host, port)
+
+
+class Shard(NamedTuple):
+    """A rank's place among the distinct slices of a tensor."""
+
+    number: int
+    total: int
+
+    @classmethod
+    def of(cls, rank: int, ranks: int, limit: int | None = None) -> Shard:
+        """Ranks beyond `limit` slices hold replicas, in the order 0, 0, 1, 1.
+
+        With no limit known, each rank's slice counts as its own. That is never wrong: at worst,
+        two sides with different TP disagree on the total, and the layout is rejected.
+        """
+        total = ranks if limit is None or ranks % limit else limit
+        return cls(rank * total // ranks, total)
+
+    def heads(self, local: int) -> dict[str, Any]:
+        """The arguments of Layout.add() for a view with this many heads."""
+        return {"first_head": self.number * local, "total_heads": self.total * local}
+
+
+def uniform_heads(total: int, config: object) -> int | None:
+    """`total`, unless a Hugging Face config gives some layers another number of KV heads."""
+    names = re.compile("key_value_heads|kv_heads")
+    counts = [value for name, value in vars(config).items() if names.search(name) and value]
+    return total if all(count == total for count in counts) else None
+
+
+class Groups:
+    """One group for each sending side in use. Those of servers that went away are let go."""
+
+    def __init__(self, engine: Engine, idle_seconds: float) -> None:
+        self._engine = engine
+        self._idle_seconds = idle_seconds
+        self._groups: dict[tuple[str, ...], tuple[Group, float]] = {}
+
+    def get(self, addresses: Iterable[str]) -> Group:
+        now = time.monotonic()
+        key = tuple(addresses)
+        known = self._groups.pop(key, None)
+        # The oldest come first. A group closes once its last transfer has dropped it too.
+        for other, (_, used) in list(self._groups.items()):
+            if now - used < self._idle_seconds:
+                break
+            del self._groups[other]
+        group = known[0] if known else self._engine.connect(key, wait=False)
+        self._groups[key] = (group, now)
+        return group

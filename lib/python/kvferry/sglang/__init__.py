@@ -1,0 +1,54 @@
+"""The transfer backend and the HiCache backend for SGLang. See docs/sglang.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+NAME = "kvferry"
+
+
+def register() -> None:
+    """The entry point that adds `--disaggregation-transfer-backend kvferry`."""
+    from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
+    from sglang.srt.disaggregation.utils import TransferBackend
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if NAME in TransferBackend._value2member_map_:
+        return
+    # SGLang lets a plugin add a choice, but looks the choice up in a closed enum.
+    member = object.__new__(TransferBackend)
+    member._name_, member._value_ = NAME.upper(), NAME
+    TransferBackend._member_names_.append(member._name_)
+    TransferBackend._member_map_[member._name_] = member
+    TransferBackend._value2member_map_[NAME] = member
+    add_disagg_transfer_backend_choices([NAME])
+    target = "sglang.srt.disaggregation.utils.get_kv_class"
+    HookRegistry.register(target, _get_class, HookType.AROUND)
+
+
+def _get_class(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
+    if transfer_backend.value != NAME:
+        return original(transfer_backend, class_type)
+    from sglang.srt.disaggregation.base import KVArgs
+    from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
+
+    from ._manager import Manager
+    from ._rooms import Receiver, Sender
+
+    return {
+        "kvargs": KVArgs,
+        "manager": Manager,
+        "sender": Sender,
+        "receiver": Receiver,
+        # It carries nothing but addresses, so SGLang's own serves as it is.
+        "bootstrap_server": CommonKVBootstrapServer,
+    }[class_type.value]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "KVFerryStorage":
+        from ._hicache import KVFerryStorage
+
+        return KVFerryStorage
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,149 @@
+"""vLLM's hooks. It makes one connector in the scheduler, and one in each worker."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.utils.network_utils import get_ip
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from .._layout import Layout
+from .._serving import open_engine, public_address, read_settings
+from ._metrics import Metrics, Stats
+from ._orders import Orders
+from ._scheduler import Scheduler
+from ._segments import add_caches
+from ._worker import Worker, logger
+
+
+@dataclass
+class _Step(base.KVConnectorMetadata):
+    orders: Orders
+
+
+@dataclass
+class _Handshake(base.KVConnectorHandshakeMetadata):
+    address: str
+
+
+class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    """Prefill holds a finished prompt's blocks, and decode pulls those that it lacks."""
+
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = read_settings(self._kv_transfer_config.kv_connector_extra_config)
+        self._scheduler = Scheduler(vllm_config, kv_cache_config)
+        self._started: Worker | None = None
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, _Handshake]) -> None:
+        self._scheduler.addresses = tuple(metadata[rank].address for rank in sorted(metadata))
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
+        count = self._scheduler.count_remote(request, num_computed_tokens)
+        return count, count > 0
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        orders, self._scheduler.orders = self._scheduler.orders, Orders()
+        return _Step(orders)
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finished(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finished(request, block_ids)
+
+    # In a worker.
+
+    @property
+    def _worker(self) -> Worker:
+        if self._started is None:
+            raise RuntimeError("vLLM has not registered its KV caches with kvferry")
+        return self._started
+
+    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        config, parallel = self._vllm_config, self._vllm_config.parallel_config
+        tp_rank = get_tp_group().rank_in_group
+        rank = get_pp_group().rank_in_group * parallel.tensor_parallel_size + tp_rank
+        ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        layout = Layout(
+            config.model_config.served_model_name,
+            rank,
+            ranks,
+            f"{self._kv_transfer_config.engine_id}/{parallel.data_parallel_index}",
+            context_ranks=parallel.decode_context_parallel_size
+            * parallel.prefill_context_parallel_size,
+        )
+        pools = add_caches(layout, kv_caches, config, self._kv_cache_config, tp_rank)
+        logging.getLogger("kvferry").parent = logger  # so that vLLM prints the library's lines
+        index = parallel.data_parallel_index * ranks + rank
+        engine = open_engine(layout, self._settings, index=index)
+        self._started = Worker(engine, pools, self._settings.get("timeout", 300.0))
+        logger.info("kvferry rank %d of %d listens on %s", rank, ranks, engine.address)
+
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(public_address(self._worker.engine, get_ip))
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = self._worker.finish(finished_req_ids)
+        return base.KVConnectorTransferResults(results.sent, results.received, results.failed)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self._started is None or not self._started.counts:
+            return None
+        stats = Stats(dict(self._started.counts))
+        self._started.counts.clear()
+        return stats
+
+    def shutdown(self) -> None:
+        if self._started is not None:
+            self._started.engine.close()
+
+    # Whole requests move between steps, so no layer waits for anything.
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
