@@ -1,0 +1,87 @@
+"""What the adapters share."""
+
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+import kvferry
+from kvferry import _serving as serving
+
+
+@pytest.mark.parametrize(
+    ("ranks", "heads", "numbers", "total"),
+    [
+        (4, 8, [0, 1, 2, 3], 4),
+        (4, 2, [0, 0, 1, 1], 2),
+        (8, 2, [0, 0, 0, 0, 1, 1, 1, 1], 2),
+        (2, 1, [0, 0], 1),
+        (4, None, [0, 1, 2, 3], 4),
+    ],
+)
+def test_ranks_beyond_the_heads_hold_replicas_side_by_side(ranks, heads, numbers, total):
+    shards = [serving.Shard.of(rank, ranks, heads) for rank in range(ranks)]
+    assert shards == [(number, total) for number in numbers]
+
+
+def test_a_model_with_two_head_counts_has_no_known_total():
+    assert serving.uniform_heads(4, SimpleNamespace(num_key_value_heads=4, hidden_size=9)) == 4
+    mixed = SimpleNamespace(num_key_value_heads=4, swa_num_key_value_heads=8)
+    assert serving.uniform_heads(4, mixed) is None
+
+
+@pytest.mark.parametrize(
+    ("address", "parts"),
+    [
+        ("10.0.0.1", ("10.0.0.1", 0)),
+        ("host:77", ("host", 77)),
+        ("::", ("::", 0)),
+        ("fe80::1", ("fe80::1", 0)),
+        ("[::1]", ("::1", 0)),
+        ("[::1]:77", ("::1", 77)),
+    ],
+)
+def test_an_address_may_lack_its_port(address, parts):
+    assert serving.split_address(address) == parts
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("{", "not JSON"),
+        ("[]", "not an object"),
+        ('{"listn": 1}', '"listn" is unknown.*listen'),
+        ('{"key": "secret"}', "would be logged"),
+        ('{"insecure": "false"}', "expected true or false"),
+    ],
+)
+def test_bad_settings_are_named(monkeypatch, text, complaint):
+    monkeypatch.setenv("KVFERRY_SETTINGS", text)
+    with pytest.raises(kvferry.InvalidError, match=complaint):
+        serving.read_settings()
+
+
+def test_an_engine_config_overrides_the_environment(monkeypatch):
+    monkeypatch.setenv("KVFERRY_SETTINGS", '{"transport": "tcp", "timeout": 5}')
+    assert serving.read_settings({"timeout": 7}) == {"transport": "tcp", "timeout": 7}
+
+
+def test_peers_are_never_given_a_wildcard():
+    def public(address):
+        return serving.public_address(SimpleNamespace(address=address), lambda: "fd00::7")
+
+    assert public("0.0.0.0:5") == public("[::]:5") == "[fd00::7]:5"
+    assert public("127.0.0.1:5") == "127.0.0.1:5"
+
+
+def test_an_idle_group_is_let_go_once_its_transfers_are():
+    with kvferry.Engine() as engine, kvferry.Engine() as first, kvferry.Engine() as second:
+        groups = serving.Groups(engine, idle_seconds=0)
+        group = groups.get([first.address])
+        assert groups.get([first.address]) is group
+        transfer, group = group.read([]), weakref.ref(group)
+        groups.get([second.address])
+        assert group() is not None
+        transfer.close()
+        del transfer
+        assert group() is None
