@@ -239,8 +239,8 @@ void explain_rejection(struct buffer *out, int format, const char *reason)
 static int explain_sealed(kvf_layout *const *sealed, uint32_t count, int format, struct buffer *out,
                           struct reason *reason)
 {
-    struct plan **plans = calloc(count, sizeof(struct plan *));
-    struct explained_sender *senders = calloc(count, sizeof *senders);
+    struct plan **plans = calloc(count + 1, sizeof(struct plan *));
+    struct explained_sender *senders = calloc(count + 1, sizeof *senders);
     int result = plans && senders ? judge((const kvf_layout *const *)sealed, NULL, count,
                                           sealed[count], plans, reason)
                                   : refuse_memory(reason);

@@ -37,7 +37,7 @@ int layout_create(const kvf_layout_config *config, kvf_layout **layout, struct r
                       config->context_ranks);
     if (copy_name(made.model, LABEL_SIZE, config->model ? config->model : "", "model", reason) ||
         copy_name(made.group, LABEL_SIZE, config->group ? config->group : "", "group", reason))
-        return reason->code;
+        return KVF_ERR_LIMIT;
     *layout = malloc(sizeof made);
     if (!*layout)
         return refuse_memory(reason);
@@ -297,7 +297,7 @@ static int compare_regions(const void *a, const void *b)
 
 static int list_regions(kvf_layout *layout, struct reason *reason)
 {
-    struct layout_region *regions = calloc(layout->segment_count, sizeof *regions);
+    struct layout_region *regions = calloc(layout->segment_count + 1, sizeof *regions);
     if (!regions)
         return refuse_memory(reason);
     layout->regions = regions;

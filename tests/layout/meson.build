@@ -2,5 +2,9 @@
 scene_sources = files('oracle.c', 'scene.c')
 
 check_tests += {'layout': scene_sources + files(
-  'caches.c', 'geometry.c', 'overlaps.c', 'property.c', 'refusals.c', 'suite.c', '../../lib/wire/layouts.c')}
-fuzz_targets += {'layout': files('fuzz_layout.c', '../../lib/wire/layouts.c')}
+  'caches.c', 'geometry.c', 'overlaps.c', 'property.c', 'refusals.c', 'suite.c')}
+fuzz_targets += {'layout': files('fuzz_layout.c')}
+
+test('layout-no-memory',
+     executable('test-layout-no-memory', 'no_memory.c', 'scene.c', dependencies: test_dep,
+                link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc'))

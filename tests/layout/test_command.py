@@ -14,8 +14,8 @@ from kvferry.cli import COMMANDS, main
 COMMAND = [sys.executable, "-m", "kvferry"]
 
 
-def run(*words, **more):
-    return subprocess.run([*COMMAND, *words], capture_output=True, text=True, check=False, **more)
+def run(*words):
+    return subprocess.run([*COMMAND, *words], capture_output=True, text=True, check=False)
 
 
 def test_the_version_is_the_librarys():
@@ -34,12 +34,6 @@ def test_each_subcommand_has_help(name):
     result = run(name, "--help")
     assert result.returncode == 0
     assert name in result.stdout.splitlines()[0]
-
-
-def test_a_missing_library_is_one_line(tmp_path):
-    result = run("doctor", env={**os.environ, "KVFERRY_LIBRARY": str(tmp_path / "none.so")})
-    assert result.returncode == 1
-    assert result.stderr.startswith("kvferry: cannot load libkvferry")
 
 
 def test_a_reader_that_has_gone_is_no_traceback():

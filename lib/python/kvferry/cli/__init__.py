@@ -70,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = _dispatch(parser, args)
         sys.stdout.flush()
-    except (CommandError, ImportError, kvferry.Error) as error:
+    except (CommandError, kvferry.Error) as error:
         if args.json:
             print(json.dumps({"error": str(error)}))
         print(f"kvferry: {printable(str(error))}", file=sys.stderr)

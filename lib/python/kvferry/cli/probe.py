@@ -17,6 +17,7 @@ PAGES = 256
 PAGE_BYTES = 64 << 10
 ROOMS = 64  # always on offer; a caller takes a random one, so that several can call at once
 SECONDS = 0.5  # to measure each way for
+OFFER_SECONDS = 1e7  # so that no offer runs out under a caller
 NO_LISTENER = "the link works; for a rate, run `kvferry doctor --listen` there"
 
 ALL = kvferry.Span(range(PAGES), range(PAGES))
@@ -34,7 +35,8 @@ def _layout(memory: bytearray) -> kvferry.Layout:
 
 def serve(listen: str, settings: dict[str, Any], announce: Callable[[str], None]) -> None:
     """Keeps every room on offer, until interrupted."""
-    with kvferry.Engine(_layout(bytearray(_contents())), listen, **settings) as engine:
+    layout = _layout(bytearray(_contents()))
+    with kvferry.Engine(layout, listen, timeout=OFFER_SECONDS, **settings) as engine:
         offers = [engine.send(room, ALL) for room in range(ROOMS)]
         announce(engine.address)
         while True:
