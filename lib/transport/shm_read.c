@@ -32,12 +32,11 @@ void shm_read(struct shm *shm, struct move *read)
 
 static void settle(struct shm *shm, struct move *read)
 {
+    struct read_state *state = read->data;
     if (read->result.code)
         list_remove(&read->node);
-    if (move_settle(shm->channel, read)) {
-        free(read->data);
-        read->data = NULL;
-    }
+    if (move_settle(shm->channel, read))
+        free(state);
 }
 
 void shm_cancel_read(struct shm *shm, struct move *read)

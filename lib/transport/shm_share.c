@@ -138,10 +138,12 @@ bool shm_export(struct channel *channel, struct region *region, struct buffer *d
 
 /* ---- The reader's side ---- */
 
-static void log_unmapped(struct shm *shm, const struct region *region, const char *cause)
+static void log_unmapped(struct shm *shm, const struct region *region, const struct reason *reason)
 {
-    log_write(shm->host->log, KVF_LOG_WARNING, "region %" PRIu64 " of %s moves packed: %s",
-              region->id, shm->channel->peer_name, cause);
+    /* An engine with no GPU is offered each region of a peer that has one. */
+    int level = reason->code == KVF_ERR_MISSING ? KVF_LOG_DEBUG : KVF_LOG_WARNING;
+    log_write(shm->host->log, level, "region %" PRIu64 " of %s moves packed: %s", region->id,
+              shm->channel->peer_name, reason->text);
 }
 
 static int map_region(struct shm *shm, struct import *import, struct reason *reason)
@@ -176,7 +178,7 @@ static bool finish_imports(struct shm *shm)
         if (import->count && !fits_in(import->first, import->count, arrived))
             break;
         if (map_region(shm, import, &reason))
-            log_unmapped(shm, import->region, reason.text);
+            log_unmapped(shm, import->region, &reason);
         mapped |= import->region->base != NULL;
         import->region->transport_data = NULL;
         list_remove(&import->node);
@@ -238,16 +240,19 @@ void shm_socket_ready(struct watch *watch, uint32_t events)
 void shm_import(struct channel *channel, struct region *region, struct reader *description)
 {
     struct shm *shm = channel->data;
+    struct reason reason;
     uint64_t first = get_u64(description);
     uint32_t count = get_u32(description);
     region->transport_data = NULL;
     if (description->failed || !channel->ready) {
-        log_unmapped(shm, region, "its description is malformed or untimely");
+        reason_format(&reason, KVF_ERR_PROTOCOL, "its description is malformed or untimely");
+        log_unmapped(shm, region, &reason);
         return;
     }
     struct import *import = malloc(sizeof *import + description->size);
     if (!import) {
-        log_unmapped(shm, region, "out of memory");
+        (void)refuse_memory(&reason);
+        log_unmapped(shm, region, &reason);
         return;
     }
     *import = (struct import){
