@@ -17,7 +17,8 @@ static int pin(kvf_engine *engine, struct region *region, struct reason *reason)
     if (!transport || region->flags & KVF_REGION_STAGED)
         return 0;
     int result = transport->ops->pin(transport, region, reason);
-    if (!result || !engine->settings.automatic)
+    /* A host region that cannot be pinned is a limit to raise. Many GPUs simply allow no NIC in. */
+    if (!result || (!engine->settings.automatic && region->kind == MEMORY_HOST))
         return result;
     log_write(&engine->log, KVF_LOG_WARNING, "over RDMA, a region will move through staging: %s",
               reason->text);
