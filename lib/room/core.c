@@ -7,7 +7,9 @@
 
 /* A sweep looks at every live transfer, so deadlines that fall close together share one. */
 #define SWEEP_SPACING (5 * MILLISECOND)
-#define FENCE_POLL_SPACING (20 * MICROSECOND)
+/* Fences ring no bell. They are asked less often as the newest of them grows old. */
+#define QUICKEST_FENCE_POLL (20 * MICROSECOND)
+#define SLOWEST_FENCE_POLL MILLISECOND
 
 void core_log(const struct core *core, int level, const char *format, ...)
 {
@@ -57,10 +59,10 @@ struct core *core_open(const struct core_settings *settings)
                                             .size = UINT64_C(1) << 62,
                                             .flags = KVF_REGION_STAGED};
     struct list *lists[] = {
-        &core->regions.changed, &core->links,        &core->speakers, &core->dead_links,
-        &core->due_groups,      &core->live,         &core->due,      &core->fenced,
-        &core->settled,         &core->refusals,     &core->notices,  &core->requests,
-        &core->replies,         &core->tallies.peers};
+        &core->regions.changed, &core->links,         &core->speakers,     &core->dead_links,
+        &core->due_groups,      &core->closed_groups, &core->live,         &core->due,
+        &core->fenced,          &core->settled,       &core->refusals,     &core->notices,
+        &core->requests,        &core->replies,       &core->tallies.peers};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     core->local = link_make(core, true);
@@ -116,8 +118,9 @@ bool core_stopped(const struct core *core)
 bool core_due(const struct core *core)
 {
     return !list_empty(&core->due) || !list_empty(&core->due_groups) ||
-           !list_empty(&core->replies) || !list_empty(&core->regions.changed) ||
-           core->edition_changed || (core->stopping && (core->edition || core->accepted));
+           !list_empty(&core->closed_groups) || !list_empty(&core->replies) ||
+           !list_empty(&core->regions.changed) || core->edition_changed ||
+           (core->stopping && (core->edition || core->accepted));
 }
 
 bool core_expecting(const struct core *core)
@@ -148,8 +151,9 @@ static void keep_time(struct core *core)
         transfers_sweep(core);
         refusals_sweep(core, core->now);
     }
-    if (!list_empty(&core->fenced) && core->now >= core->next_fence_poll) {
-        core->next_fence_poll = core->now + FENCE_POLL_SPACING;
+    if (core->now >= core->next_fence_poll) {
+        uint64_t spacing = QUICKEST_FENCE_POLL + (core->now - core->fenced_at) / 32;
+        core->next_fence_poll = core->now + min_u64(spacing, SLOWEST_FENCE_POLL);
         while (!list_empty(&core->fenced))
             transfer_touch(core, LIST_POP(&core->fenced, struct transfer, fenced));
     }
@@ -171,12 +175,15 @@ void core_run(struct core *core)
     links_announce(core);
     letters_send_replies(core);
     keep_time(core);
-    /* Transfers go first, so that their last words leave before a closed group's links do. */
+    /* A verdict must leave before the claims that rest on it, and transfers' last words before a
+     * closed group's links go. */
     while (core_due(core)) {
-        if (!list_empty(&core->due))
-            transfer_run(core, LIST_POP(&core->due, struct transfer, due));
-        else if (!list_empty(&core->due_groups))
+        if (!list_empty(&core->due_groups))
             group_step(core, LIST_POP(&core->due_groups, struct group, due));
+        else if (!list_empty(&core->due))
+            transfer_run(core, LIST_POP(&core->due, struct transfer, due));
+        else if (!list_empty(&core->closed_groups))
+            group_end(core, LIST_POP(&core->closed_groups, struct group, due));
         else
             shut_down(core);
     }

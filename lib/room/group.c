@@ -14,7 +14,7 @@
 
 static void group_touch(struct core *core, struct group *group)
 {
-    if (list_empty(&group->due))
+    if (list_empty(&group->due) && !group->closed)
         list_append(&core->due_groups, &group->due);
 }
 
@@ -77,7 +77,8 @@ void group_close(struct core *core, struct group *group)
     core->dialling -= group->count;
     group->closed = true;
     core->news = true;
-    group_touch(core, group);
+    list_remove(&group->due);
+    list_append(&core->closed_groups, &group->due);
 }
 
 int core_group_close(struct core *core, kvf_group group, struct reason *reason)
@@ -168,20 +169,21 @@ void group_step(struct core *core, struct group *group)
     core->news = true;
     LIST_EACH (struct transfer, transfer, &group->waiting, waiting)
         transfer_touch(core, transfer);
-    if (group->closed) {
-        reason_format(&reason, KVF_ERR_CLOSED, "this side closed it");
-        drop_links(core, group, &reason);
-        /* A receiver with no pages yet has no lane, and does not wait for the group either. */
-        LIST_EACH (struct transfer, transfer, &core->live, live)
-            transfer_touch(core, transfer);
-        list_remove(&group->due);
-        group_drop(group);
-        return;
-    }
     if (verdict_update(core, group, &reason))
         drop_links(core, group, &reason);
     for (uint32_t i = 0; i < group->count; i++)
         member_step(core, &group->members[i]);
+}
+
+void group_end(struct core *core, struct group *group)
+{
+    struct reason reason;
+    reason_format(&reason, KVF_ERR_CLOSED, "this side closed it");
+    drop_links(core, group, &reason);
+    /* A receiver with no pages yet has no lane, and does not wait for the group either. */
+    LIST_EACH (struct transfer, transfer, &core->live, live)
+        transfer_touch(core, transfer);
+    group_drop(group);
 }
 
 void groups_sweep(struct core *core)

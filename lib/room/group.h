@@ -42,7 +42,7 @@ struct group {
 };
 
 struct group *group_find(struct core *core, kvf_group id, struct reason *reason);
-/* For one that has left the core's table. Its next step drops the links. */
+/* For one that has left the core's table. The next run drops its links. */
 void group_close(struct core *core, struct group *group);
 void group_drop(struct group *group);
 /* Refuses new work while a link cannot get rid of its messages. */
@@ -59,6 +59,7 @@ bool group_admits(struct core *core, struct group *group, const struct member *o
 bool group_keep_waiting(struct core *core, struct group *group, struct transfer *transfer);
 
 void group_step(struct core *core, struct group *group);
+void group_end(struct core *core, struct group *group);
 void groups_touch_all(struct core *core);
 void groups_sweep(struct core *core);
 void member_lose_link(struct core *core, struct member *member, const struct reason *reason);

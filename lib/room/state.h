@@ -24,13 +24,13 @@ struct core {
     uint32_t accepted, dialling; /* links, and members of groups */
 
     struct map groups;
-    struct list due_groups;
+    struct list due_groups, closed_groups;
 
     struct map transfers; /* the open handles */
     struct list live;     /* transfers that have not settled, or have a peer still to tell */
     struct list due, fenced, settled;
     uint64_t transfer_count; /* closed ones that are not yet freed too */
-    uint64_t next_sweep, swept_at, next_fence_poll;
+    uint64_t next_sweep, swept_at, next_fence_poll, fenced_at;
 
     struct map send_rooms, recv_rooms;
     struct list refusals; /* oldest first */

@@ -38,8 +38,10 @@ static struct gate *gate_make(const struct transfer *transfer, struct order *ord
     return gate;
 }
 
-static void gate_shut(struct transfer *transfer, struct gate *gate, struct order *order)
+static void gate_shut(struct core *core, struct transfer *transfer, struct gate *gate,
+                      struct order *order)
 {
+    core->fenced_at = core->next_fence_poll = core->now;
     gate->fence = order->fence;
     order->fence = NULL;
     list_append(&transfer->fences, &gate->node);
@@ -154,7 +156,7 @@ int transfer_open(struct core *core, struct transfer *transfer, struct order *or
         return refuse_memory(&order->reason);
     }
     if (gate)
-        gate_shut(transfer, gate, order);
+        gate_shut(core, transfer, gate, order);
     if (handle)
         *handle = transfer->id;
     transfer->closed = !handle;
@@ -181,7 +183,7 @@ int transfer_add_spans(struct core *core, struct transfer *transfer, enum side s
         return order->reason.code;
     }
     if (gate)
-        gate_shut(transfer, gate, order);
+        gate_shut(core, transfer, gate, order);
     transfer->last = last;
     return 0;
 }
