@@ -113,7 +113,8 @@ int kvf_host_explain(char *text, size_t capacity)
     put_format(&survey.json, ", \"cuda\": ");
     memory_explain_gpus(&survey.json, &survey.problems, &survey.gpus);
     put_format(&survey.json, ", \"rdma\": ");
-    rdma_explain(&survey.json);
+    rdma_explain(&survey.json, (const void *)survey.gpus.data,
+                 survey.gpus.size / sizeof(struct memory_place));
 
     put_format(&survey.json, ", \"problems\": [");
     if (survey.problems.size)

@@ -1,5 +1,5 @@
 /* The RDMA transport by itself, on a NIC. The case "strict" needs the strict NIC, and the case
- * "cables" the guest. */
+ * "lengthy" the guest. */
 #include "rig.h"
 #include "strict.h"
 #include "system/clock.h"
@@ -197,8 +197,9 @@ END_TEST
 START_TEST(the_host_is_explained)
 {
     struct buffer json = {0};
-    rdma_explain(&json);
+    rdma_explain(&json, &(struct memory_place){.numa_node = -1}, 1);
     put_u8(&json, 0);
+    ck_assert_ptr_nonnull(strstr((char *)json.data, "\"nearest\": [[\""));
     ck_assert_ptr_nonnull(strstr((char *)json.data, "\"available\": true"));
     ck_assert_ptr_nonnull(strstr(
         (char *)json.data, in_guest() ? "\"10.77.1.2\", \"interface\": \"b1\", \"chosen\": true"
@@ -344,14 +345,14 @@ static struct rig *connected_with_timeout(double rail_timeout)
 /* The ports stay up, so nothing but a deadline can tell. */
 static void swallow_packets(int cable)
 {
-    command("tc qdisc replace dev a%d root netem loss 100%%", cable);
-    command("tc qdisc replace dev b%d root netem loss 100%%", cable);
+    shape_link(cable ? "a1" : "a0", "netem loss 100%");
+    shape_link(cable ? "b1" : "b0", "netem loss 100%");
 }
 
 START_TEST(a_slow_rail_takes_less)
 {
     struct rig *rig = connected();
-    command("tc qdisc replace dev a1 root netem rate 16mbit limit 100000");
+    shape_link("a1", "netem rate 16mbit limit 100000");
     uint64_t before[] = {bytes_sent("a0"), bytes_sent("a1")};
     struct shared *source = rig_share(rig, SENDER, 8 * MIB, 0);
     struct shared *target = rig_share(rig, RECEIVER, 8 * MIB, 0);
@@ -417,7 +418,7 @@ END_TEST
 START_TEST(a_rail_that_drops_large_packets_fails_its_proof)
 {
     /* As a switch with a small MTU would. */
-    command("tc qdisc replace dev a1 root tbf rate 1gbit burst 2000 limit 100000");
+    shape_link("a1", "tbf rate 1gbit burst 2000 limit 100000");
     struct rig *rig = rig_create();
     rig->ends[RECEIVER].config.rail_timeout = rig->ends[SENDER].config.rail_timeout = 4;
     rig_start(rig);
@@ -470,16 +471,14 @@ Suite *test_suite(void)
     if (strict_nic())
         suite_add_tcase(suite, strict);
 
-    TCase *cables = tcase_create("cables");
-    tcase_add_checked_fixture(cables, restore_cables, NULL);
-    tcase_add_unchecked_fixture(cables, NULL, restore_cables);
+    if (!in_guest())
+        return suite;
+    TCase *cables = cable_case(suite, "lengthy");
     tcase_add_test(cables, a_slow_rail_takes_less);
     tcase_add_loop_test(cables, a_silent_rail_is_given_up_and_comes_back, 0, 3);
     tcase_add_test(cables, a_write_is_not_repeated_while_its_first_copy_could_still_land);
     tcase_add_test(cables, a_cancel_on_dead_rails_needs_no_peer_and_fails_nothing_else);
     tcase_add_test(cables, a_rail_that_drops_large_packets_fails_its_proof);
     tcase_add_test(cables, a_channel_with_no_path_says_why);
-    if (in_guest())
-        suite_add_tcase(suite, cables);
     return suite;
 }

@@ -1,9 +1,12 @@
 #include "devices.h"
 
+#include <fcntl.h>
+#include <net/if.h>
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -19,7 +22,7 @@ const char *devices_of(int side)
     return sides[side];
 }
 
-void command(const char *format, ...)
+PRINTF_LIKE(1, 2) static void command(const char *format, ...)
 {
     char line[256];
     va_list arguments;
@@ -51,25 +54,53 @@ static void read_line(const char *class, const char *name, char line[64])
     fclose(file);
 }
 
+void set_link(const char *interface, bool up)
+{
+    struct ifreq request = {0};
+    snprintf(request.ifr_name, sizeof request.ifr_name, "%s", interface);
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    ck_assert(in_guest() && ioctl(fd, SIOCGIFFLAGS, &request) == 0);
+    request.ifr_flags = (short)(up ? request.ifr_flags | IFF_UP : request.ifr_flags & ~IFF_UP);
+    ck_assert_int_eq(ioctl(fd, SIOCSIFFLAGS, &request), 0);
+    close(fd);
+}
+
+/* Starting `tc` is slow here, so a file notes which ends need it again. */
+void shape_link(const char *interface, const char *discipline)
+{
+    char name[64];
+    snprintf(name, sizeof name, "/tmp/shaped-%s", interface);
+    ck_assert(in_guest());
+    command("tc qdisc replace dev %s root %s", interface, discipline);
+    close(creat(name, 0600));
+}
+
 void restore_cables(void)
 {
     static const char *const ends[] = {"a0", "b0", "a1", "b1"};
-    if (!in_guest())
-        return;
     char name[64];
     char line[64];
     for (size_t i = 0; i < COUNT_OF(ends); i++) {
-        snprintf(name, sizeof name, "%s/flags", ends[i]);
-        read_line("net/", name, line);
-        if (!(strtoul(line, NULL, 0) & 1))
-            command("ip link set %s up", ends[i]);
-        command("tc qdisc replace dev %s root noqueue", ends[i]);
+        set_link(ends[i], true);
+        snprintf(name, sizeof name, "/tmp/shaped-%s", ends[i]);
+        if (unlink(name) == 0)
+            command("tc qdisc delete dev %s root", ends[i]);
     }
     for (size_t i = 0; i < COUNT_OF(ends); i++) {
         snprintf(name, sizeof name, "rxe_%s/ports/1/state", ends[i]);
         for (read_line("infiniband/", name, line); !strstr(line, "ACTIVE"); usleep(10000))
             read_line("infiniband/", name, line);
     }
+}
+
+TCase *cable_case(Suite *suite, const char *name)
+{
+    TCase *cases = tcase_create(name);
+    tcase_set_tags(cases, name);
+    tcase_add_checked_fixture(cases, restore_cables, NULL);
+    tcase_add_unchecked_fixture(cases, NULL, restore_cables);
+    suite_add_tcase(suite, cases);
+    return cases;
 }
 
 uint64_t bytes_sent(const char *interface)

@@ -8,11 +8,14 @@ enum { SENDER, RECEIVER };
 /* One side's part of $KVFERRY_TEST_DEVICES, or NULL for all. */
 const char *devices_of(int side);
 
-/* Runs a program, such as "ip link set a1 down", and fails the test if it fails. */
-void command(const char *format, ...) PRINTF_LIKE(1, 2);
-
 /* Only the guest's cables are ours to cut. */
 bool in_guest(void);
+/* A case, tagged with its name, whose tests start with both cables restored. */
+TCase *cable_case(Suite *suite, const char *name);
+/* Quicker than `ip link set`, so that it can catch a transfer on its way. */
+void set_link(const char *interface, bool up);
+/* Gives what leaves an interface a `tc` discipline, such as "netem loss 1%". */
+void shape_link(const char *interface, const char *discipline);
 /* Sets both cables up, with nothing on them. */
 void restore_cables(void);
 /* Bytes that have left an interface. */

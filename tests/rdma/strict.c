@@ -45,7 +45,7 @@ struct record {
     union {
         struct {
             struct ibv_context_ops real;
-            int real_events, raised_events;
+            int other_events, raised_events;
             struct ibv_async_event raised;
         } device;
         struct {
@@ -111,6 +111,27 @@ static void remove_record(struct record *record)
 static bool counts_down(atomic_int *countdown)
 {
     return *countdown > 0 && atomic_fetch_sub(countdown, 1) == 1;
+}
+
+/* The real verbs need their own descriptor for events back while they run. */
+static void swap_event_descriptor(struct ibv_context *context)
+{
+    struct record *record = find_record(context, DEVICE);
+    int fd = context->async_fd;
+    context->async_fd = record->device.other_events;
+    record->device.other_events = fd;
+}
+
+static void enter_real(struct ibv_context *context)
+{
+    pthread_mutex_lock(&lock);
+    swap_event_descriptor(context);
+}
+
+static void leave_real(struct ibv_context *context)
+{
+    swap_event_descriptor(context);
+    pthread_mutex_unlock(&lock);
 }
 
 /* ---- Posting and polling ---- */
@@ -219,7 +240,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
             "cannot watch for events");
     struct record *record = add_record(context, DEVICE);
     record->device.real = context->ops;
-    record->device.real_events = fds[0];
+    record->device.other_events = fds[0];
     record->device.raised_events = fds[1];
     context->async_fd = both;
     context->ops.post_send = post_send;
@@ -232,7 +253,7 @@ int ibv_close_device(struct ibv_context *context)
     struct record *record = find_record(context, DEVICE);
     close(context->async_fd);
     close(record->device.raised_events);
-    context->async_fd = record->device.real_events;
+    context->async_fd = record->device.other_events;
     remove_record(record);
     return REAL(ibv_close_device, "IBVERBS_1.1")(context);
 }
@@ -292,10 +313,9 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
     if (latest_was_raised) {
         *event = record->device.raised;
     } else {
-        int both = context->async_fd;
-        context->async_fd = record->device.real_events;
+        enter_real(context);
         result = REAL(ibv_get_async_event, "IBVERBS_1.1")(context, event);
-        context->async_fd = both;
+        leave_real(context);
     }
     pthread_mutex_unlock(&lock);
     return result;
@@ -313,8 +333,10 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
                              struct ibv_comp_channel *channel, int comp_vector)
 {
     REQUIRE(cqe <= COMPLETIONS, "a CQ is larger than max_cqe");
+    enter_real(context);
     struct ibv_cq *cq =
         REAL(ibv_create_cq, "IBVERBS_1.1")(context, cqe, cq_context, channel, comp_vector);
+    leave_real(context);
     if (cq)
         add_record(cq, COMPLETION_QUEUE)->cq.capacity = cqe;
     return cq;
@@ -342,7 +364,6 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
 struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *qp_attr,
                                 struct mlx5dv_qp_init_attr *mlx5_qp_attr)
 {
-    (void)context;
     REQUIRE(mlx5_qp_attr->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS &&
                 mlx5_qp_attr->create_flags & MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
             "scatter-to-CQE cannot reach a GPU");
@@ -355,7 +376,9 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
                                      .recv_cq = qp_attr->recv_cq,
                                      .cap = qp_attr->cap,
                                      .qp_type = qp_attr->qp_type};
+    enter_real(context);
     struct ibv_qp *qp = REAL(ibv_create_qp, "IBVERBS_1.1")(qp_attr->pd, &plain);
+    leave_real(context);
     if (qp) {
         pthread_mutex_lock(&lock);
         struct record *record = add_record(qp, QUEUE_PAIR);

@@ -15,8 +15,10 @@ static int start(struct transport_host *host, struct transport **transport, stru
 
 const struct transport_ops rdma_transport = {.name = "rdma", .start = start};
 
-void rdma_explain(struct buffer *json)
+void rdma_explain(struct buffer *json, const struct memory_place *gpus, size_t gpu_count)
 {
+    (void)gpus;
+    (void)gpu_count;
     put_format(json, "{\"available\": false, \"ports\": [], \"problems\": [{\"problem\": \"" PROBLEM
                      "\", \"remedy\": \"" REMEDY "\"}]}");
 }

@@ -91,7 +91,21 @@ static void put_host_problems(struct buffer *problems, const struct nics *nics)
         put_problem(problems, FORK_PROBLEM, FORK_REMEDY);
 }
 
-void rdma_explain(struct buffer *json)
+static void put_nearest(struct buffer *json, const struct nics *nics,
+                        const struct memory_place *gpu)
+{
+    uint32_t nearest = nics_nearest(nics, gpu->pci, gpu->numa_node);
+    const char *comma = "";
+    for (uint32_t i = 0; i < nics->port_count; i++) {
+        if (!(nearest >> i & 1))
+            continue;
+        put_format(json, "%s", comma);
+        put_quoted(json, nics->ports[i].name);
+        comma = ", ";
+    }
+}
+
+void rdma_explain(struct buffer *json, const struct memory_place *gpus, size_t gpu_count)
 {
     struct nics *nics = calloc(1, sizeof *nics);
     if (!nics) {
@@ -107,15 +121,24 @@ void rdma_explain(struct buffer *json)
     else
         put_host_problems(&problems, nics);
 
-    bool available = false;
+    uint32_t usable = 0;
     put_format(json, "{\"ports\": [");
     for (uint32_t i = 0; i < nics->port_count; i++) {
         put_format(json, "%s", i ? ", " : "");
         put_port(json, &nics->ports[i]);
         put_port_problems(&problems, &nics->ports[i]);
-        available |= !nics->ports[i].problem.code;
+        if (!nics->ports[i].problem.code)
+            nics->ports[usable++] = nics->ports[i];
     }
-    put_format(json, "], \"available\": %s, \"problems\": [", available ? "true" : "false");
+    /* An engine would have only these. */
+    nics->port_count = usable;
+    put_format(json, "], \"nearest\": [");
+    for (size_t i = 0; i < gpu_count; i++) {
+        put_format(json, "%s[", i ? ", " : "");
+        put_nearest(json, nics, &gpus[i]);
+        put_format(json, "]");
+    }
+    put_format(json, "], \"available\": %s, \"problems\": [", usable ? "true" : "false");
     put_bytes(json, problems.data, problems.size);
     put_format(json, "]}");
     json->failed |= problems.failed;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/bytes.h"
+#include "memory/memory.h"
 
 /* Appends one JSON object on this host's RDMA, for kvf_host_explain(). Any thread; blocks.
  *
@@ -9,6 +9,7 @@
  *               "usable": true, "mtu": 4096, "pci": "0000:1b:00.0", "numa_node": 0,
  *               "gids": [{"index": 3, "type": "roce v2", "address": "10.0.0.1",
  *                         "interface": "eth0", "chosen": true}]}],
+ *    "nearest": [["mlx5_0:1"]],     for each GPU, the usable ports nearest to it
  *    "problems": [{"problem": "...", "remedy": "..."}]}
  */
-void rdma_explain(struct buffer *json);
+void rdma_explain(struct buffer *json, const struct memory_place *gpus, size_t gpu_count);
