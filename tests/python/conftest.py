@@ -1,7 +1,8 @@
 import os
 
-import kvferry
 import pytest
+
+import kvferry
 
 pytest.register_assert_rewrite("harness")
 

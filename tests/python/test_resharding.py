@@ -4,11 +4,12 @@ import itertools
 import os
 import random
 
-import kvferry
 import pytest
 from harness import SLOW, done, scaled
 from harness.cache import Block
 from harness.cluster import Cluster
+
+import kvferry
 
 SEED = int(os.environ.get("KVFERRY_TEST_SEED", "1"))
 
@@ -50,7 +51,7 @@ SIZES = [(1, 2), (4, 1)] if SLOW else list(itertools.product([1, 2, 4, 8], repea
 
 @pytest.mark.parametrize("heads", [2, 8])
 def test_every_tp_size_fits_every_other(cluster, heads):
-    block = Block(total_heads=heads)
+    block = Block(total_heads=heads, elements=16)
     for prefill, decode in SIZES:
         with Cluster(cluster.transport) as ranks:
             senders = side(ranks.sender, parallel(block, prefill))
@@ -65,7 +66,7 @@ def test_two_ranks_fit_three(paths):
 
 
 def test_uneven_stages_fill_a_receiver_but_for_its_draft_layer(cluster):
-    block = Block(layers=range(15))
+    block = Block(layers=range(15), elements=16)
     draft = Block(layers=range(15, 16), optional=True)
     senders = side(cluster.sender, parallel(block, scaled(2, 1), [range(7), range(7, 15)]))
     blocks = parallel(block, 1, [range(10), range(10, 15)])

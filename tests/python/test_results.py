@@ -2,12 +2,13 @@
 
 import concurrent.futures
 
-import kvferry
 import numpy as np
 import pytest
 from harness import PATIENCE, done, eventually, failed, scaled
 from harness.cache import Block
 from harness.cluster import move
+
+import kvferry
 from kvferry import Span, State
 
 ROOMS = [0, 1, 2**31, 2**32 + 1, 2**63 - 1, 2**63, 2**64 - 1]
@@ -51,7 +52,7 @@ def test_a_duplicate_is_refused_and_leaves_the_first_alone(cluster):
 
 def test_results_wait_for_somebody_to_look(cluster):
     count = scaled(300, 30)
-    sender, receiver, group = cluster.pair(Block(pages=count))
+    sender, receiver, group = cluster.pair(Block(pages=count, elements=8))
     sendings, receivings, expected = [], [], []
     for room in range(count):
         state = (State.DONE, State.FAILED, State.WAITING)[room % 3]
@@ -133,7 +134,7 @@ WRONG = {
     "negative page": (Span([0, -1], range(8)), r"page -1\b"),
     "page that wraps to 1": (Span([0, 2**32 + 1], range(8)), str(2**32 + 1)),
     "negative int32": (Span(np.array([0, -(2**31)], np.int32), range(8)), str(-(2**31))),
-    "too few pages": (Span([0, 1], range(9)), r"\b3 pages|\b2 pages"),
+    "too few pages": (Span([0, 1], range(9)), r"too few pages.*\b3\b.*\b2\b"),
     "no pages": (Span([], range(1)), "pages"),
     "rows before the first": (Span([0, 1], range(2, 8), first_row=4), "first_row|first row"),
     "rows backwards": (Span([0, 1], range(8, 2)), "row"),

@@ -3,14 +3,16 @@
 import os
 import select
 
-import kvferry
 import pytest
 from harness import PATIENCE, done, eventually, failed, reaches, stays_open
 from harness.cache import Block
 from harness.cluster import move
+
+import kvferry
 from kvferry import Span, State
 
 KV = Block()
+ROW_BYTES = 2 * 2 * 4 * 256 * 2  # layers, parts, heads, elements, and their size
 STATE = Block("state", range(2, 4), ("conv", "ssm"), dtype="uint32", format="float32")
 STATE = STATE.but(rows_per_page=1, pages=4)
 AUX = Block("aux", range(1), ("first_token",), 1, elements=1, dtype="uint32", format="int32")
@@ -27,9 +29,23 @@ def test_the_sender_may_come_first(paths):
     assert receiver.wrong_bytes() == sender.wrong_bytes() == 0
     for transfer in (sending, receiving):
         assert (transfer.error, transfer.transport) == (None, paths.transport)
-        assert transfer.bytes == 12 * 2 * 2 * 4 * 16 * 2
+        assert transfer.bytes == 12 * ROW_BYTES
     assert sending.waiting_seconds >= 0.1
     assert 0 < receiving.moving_seconds < PATIENCE
+
+
+def test_long_runs_go_direct_and_short_ones_are_packed(paths):
+    sender, receiver, group = paths.pair()
+    move(sender, receiver, group, 1)  # A transport may take a while to map a peer's memory.
+
+    def direct_bytes():
+        stats = receiver.engine.stats()
+        return stats["transports"]["tcp"]["direct_bytes"] if tcp else stats["bytes_direct"]
+
+    tcp = paths.transport == "tcp"
+    before = direct_bytes()
+    move(sender, receiver, group, 2)
+    assert direct_bytes() - before == (7 * ROW_BYTES if paths.path == "direct" else 0)
 
 
 def test_the_receiver_may_come_first(paths):
@@ -100,7 +116,7 @@ def test_rows_that_the_receiver_has_are_not_moved(paths):
     sending = sender.engine.send(1, sender.fill(1, [9, 2, 4], range(11)))
     receiving = group.recv(1, receiver.expect(1, [1, 3], range(6, 11), first_row=4))
     receiving.wait(PATIENCE)
-    assert receiving.bytes == 5 * 512
+    assert receiving.bytes == 5 * ROW_BYTES
     assert receiver.wrong_bytes() == 0
     done(sending, receiving)
 

@@ -4,12 +4,13 @@ import contextlib
 import re
 import threading
 
-import kvferry
 import numpy as np
 import pytest
 from harness import PATIENCE, done, eventually, failed, scaled
 from harness.cache import Block, Cache
 from harness.cluster import move
+
+import kvferry
 from kvferry import Span
 
 KV = Block()
@@ -18,7 +19,7 @@ KV = Block()
 MISFITS = {
     "model": (KV, "another", ["model", "another"]),
     "format": (KV.but(format="float16"), "model", ["format", "float16", "bfloat16"]),
-    "elements": (KV.but(elements=32), "model", ["elements?", "32", "16"]),
+    "elements": (KV.but(elements=32), "model", ["elements?", "32", "256"]),
     "total heads": (KV.but(total_heads=8), "model", ["total.heads", "8", "4"]),
     "layer": (KV.but(layers=range(3)), "model", ["layer 2"]),
     "part": (KV.but(parts=("k", "scale")), "model", ["scale"]),
@@ -210,7 +211,7 @@ def _overlapping():
 
 
 MALFORMED = {
-    "rows per page": lambda: [(0, "k", _cells(rows=4)), (0, "v", _cells(rows=8))],
+    "rows.per.page": lambda: [(0, "k", _cells(rows=4)), (0, "v", _cells(rows=8))],
     "twice|already": lambda: [(0, "k", _cells()), (0, "k", _cells())],
     "overlap": _overlapping,
     "overlaps? itself|share": lambda: [(0, "k", np.broadcast_to(_cells(1), (4, 4, 2, 8)))],
@@ -238,7 +239,7 @@ def test_a_malformed_layout_is_a_reason_and_leaves_the_old_one(tcp, words):
 def test_what_cannot_be_expressed_is_refused_by_name():
     with pytest.raises(kvferry.LayoutError, match="context"):
         kvferry.Layout("model", 0, 2, context_ranks=2)
-    with pytest.raises(kvferry.Error, match="rank 2"):
+    with pytest.raises(kvferry.LayoutError, match="rank is 2"):
         kvferry.Layout("model", 2, 2)
 
 

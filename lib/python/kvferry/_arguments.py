@@ -68,22 +68,39 @@ def _tag(tag: Tag) -> bytes:
     return b"%d" % operator.index(tag)
 
 
-def _cuda_handle(name: str, value: Any) -> int:
-    """The CUstream or CUevent in an object of PyTorch, CuPy or cuda-python."""
-    if hasattr(value, "__cuda_stream__"):
-        value = value.__cuda_stream__()[1]
-    return unsigned(name, getattr(value, f"cuda_{name}", getattr(value, "ptr", value)))
+def _stream_handle(stream: Any) -> int:
+    """The CUstream in an object of PyTorch, CuPy or cuda-python."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    elif hasattr(stream, "stream_id") and not hasattr(stream, "cuda_stream"):
+        names = ("stream_id", "device_index", "device_type")  # of the generic torch.Stream
+        stream = sys.modules["torch"].cuda.Stream(**{name: getattr(stream, name) for name in names})
+    return unsigned("stream", getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+
+
+def _event_handle(event: Any) -> int:
+    """The CUevent in an object of PyTorch or CuPy."""
+    names = [name for name in ("cuda_event", "event_id", "ptr") if hasattr(event, name)]
+    handle = unsigned("event", getattr(event, names[0]) if names else event)
+    if not handle:
+        raise InvalidError("the event has not been recorded, so it would order nothing")
+    return handle
 
 
 def _current_stream(gpus: Sequence[int]) -> int:
+    """Zero stands for the default stream of every GPU of the engine."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return 0
-    stream = torch.cuda.current_stream(gpus[0])
+    streams = [torch.cuda.current_stream(gpu) for gpu in gpus]
+    chosen = next((stream for stream in streams if stream.cuda_stream), None)
+    if chosen is None:
+        return 0
     # A call takes one stream, so that one has to stand for those of the other GPUs.
-    for gpu in gpus[1:]:
-        stream.wait_stream(torch.cuda.current_stream(gpu))
-    return int(stream.cuda_stream)
+    for stream in streams:
+        if stream is not chosen:
+            chosen.wait_stream(stream)
+    return int(chosen.cuda_stream)
 
 
 class Options:
@@ -119,8 +136,8 @@ class Options:
             0.0 if timeout is None else seconds("timeout", timeout),
             tag_at,
             tag_size,
-            _cuda_handle("stream", stream) if after_stream else 0,
-            0 if event is None else _cuda_handle("event", event),
+            _stream_handle(stream) if after_stream else 0,
+            0 if event is None else _event_handle(event),
             notice_at,
             notice_size,
         )

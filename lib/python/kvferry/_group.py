@@ -42,6 +42,8 @@ class Group:
             lambda time: lib.kvf_group_wait(self._core.handle, self._id, time),
             self._engine._peer_timeout if timeout is None else timeout,
             again=(PENDING, LinkError.code),
+            # Each slice asks the peers afresh, and settles for what it knew if they take longer.
+            longest=1.0,
         )
         try:
             check(code)

@@ -147,7 +147,7 @@ def _geometry(view: View) -> dict[str, Any]:
         )
     pages, rows, heads, elements = view.shape
     page_stride, row_stride, head_stride, element_stride = view.strides
-    if element_stride == 0 and elements > 1:
+    if element_stride == 0 and elements > 1 and extent(view):
         # In a kvf_segment, zero would mean that the elements are neighbours.
         raise InvalidError("the element axis has the stride 0; expected elements of their own")
     return {

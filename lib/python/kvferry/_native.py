@@ -264,7 +264,10 @@ def read_text(write: Callable[[Any, int], int]) -> str:
 
 
 def wait_in_slices(
-    wait: Callable[[float], int], timeout: float | None, again: Container[int] = (PENDING,)
+    wait: Callable[[float], int],
+    timeout: float | None,
+    again: Container[int] = (PENDING,),
+    longest: float = SLICE,
 ) -> int:
     """Repeats wait(seconds) while its result is in `again`, and gives the last one."""
     if timeout is None:
@@ -273,7 +276,7 @@ def wait_in_slices(
         raise InvalidError("timeout is nan; expected seconds, or None")
     end = time.monotonic() + timeout
     while True:
-        code = wait(min(max(timeout, 0.0), SLICE))
+        code = wait(min(max(timeout, 0.0), longest))
         timeout = end - time.monotonic()
         if code not in again or timeout <= 0:
             return code

@@ -3,14 +3,15 @@
 import os
 import time
 
-import kvferry
 import pytest
+
+import kvferry
 
 # An emulated guest, some thirty times slower than its host.
 SLOW = os.environ.get("KVFERRY_TEST_SLOW", "0") not in ("", "0")
 
 # No test should ever wait this long, however loaded the machine is.
-PATIENCE = 120.0 if SLOW else 40.0
+PATIENCE = float(os.environ.get("KVFERRY_TEST_PATIENCE", "120" if SLOW else "40"))
 
 heavy = pytest.mark.skipif(SLOW, reason="too much work for an emulated guest")
 

@@ -3,8 +3,9 @@
 import zlib
 from dataclasses import dataclass, replace
 
-import kvferry
 import numpy as np
+
+import kvferry
 
 GUARD = 4096
 
@@ -19,7 +20,7 @@ class Block:
     total_heads: int = 4
     first_head: int = 0
     heads: int = 0  # 0 means all
-    elements: int = 16
+    elements: int = 256
     dtype: str = "uint16"
     format: str = "bfloat16"
     pages: int = 16

@@ -1,0 +1,155 @@
+"""One process prefills a real model, and another decodes from the cache that it receives.
+
+The two keep their caches in pages of different sizes and axis orders. `examples/run model`
+installs PyTorch and Transformers, and runs this.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import random
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import transformers
+
+import kvferry
+from kvferry import Span
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+PROMPT = "Explain in two sentences why a language model keeps a cache of keys and values."
+ROOM = 1
+
+
+def load(name: str) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(name).float().eval()
+
+
+class PagedCache:
+    """A KV cache as an inference engine keeps it: one request's pages lie anywhere in a pool."""
+
+    def __init__(self, config: Any, tokens: int, page_size: int, order: str) -> None:
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        needed = -(-tokens // page_size)
+        page = (page_size, heads, size) if order == "NHD" else (heads, page_size, size)
+        memory = torch.zeros(config.num_hidden_layers, 2, 4 * needed, *page)
+        # (layer, K or V, page, row, head, element), whatever the order in memory
+        self.cells = memory if order == "NHD" else memory.transpose(3, 4)
+        self.first_token = torch.zeros(1, 1, 1, 1, dtype=torch.int64)
+
+        pages = torch.tensor(random.sample(range(4 * needed), needed))
+        rows = torch.arange(tokens)
+        self.places = (pages[rows // page_size], rows % page_size)
+        self.spans = [Span(pages, range(tokens)), Span([0], range(1), pool="aux")]
+
+    def layout(self, model: str) -> kvferry.Layout:
+        layout = kvferry.Layout(model)
+        for layer, (keys, values) in enumerate(self.cells):
+            layout.add(layer, "k", keys)
+            layout.add(layer, "v", values)
+        layout.add(0, "first_token", self.first_token, pool="aux")
+        return layout
+
+    def store(self, past: Any) -> None:
+        for (keys, values), layer in zip(self.cells, past.layers):
+            keys[self.places] = layer.keys[0].transpose(0, 1)
+            values[self.places] = layer.values[0].transpose(0, 1)
+
+    def fetch(self) -> Any:
+        past = transformers.DynamicCache()
+        for layer, parts in enumerate(self.cells):
+            keys, values = (part[self.places].transpose(0, 1)[None] for part in parts)
+            past.update(keys, values, layer)
+        return past
+
+
+def prefill(name: str, prompt: list[int], pipe: Connection) -> None:
+    torch.set_grad_enabled(False)
+    model = load(name)
+    cache = PagedCache(model.config, len(prompt), page_size=16, order="NHD")
+    with kvferry.Engine(cache.layout(name)) as engine:
+        output = model(torch.tensor([prompt]), use_cache=True)
+        cache.store(output.past_key_values)
+        cache.first_token[:] = output.logits[0, -1].argmax()
+        with engine.send(ROOM, cache.spans) as sending:
+            pipe.send(engine.address)
+            sending.wait()
+
+
+def decode(name: str, model: Any, address: str, prompt_size: int, count: int) -> list[int]:
+    """Goes on from a prompt of which it knows only the size."""
+    cache = PagedCache(model.config, prompt_size, page_size=5, order="HND")
+    engine = kvferry.Engine(cache.layout(name))
+    with engine, engine.connect([address]).recv(ROOM, cache.spans) as receiving:
+        receiving.wait()
+        print(
+            f"Moved {prompt_size} tokens ({receiving.bytes:,} bytes) over {receiving.transport}, "
+            "from NHD pages of 16 to HND pages of 5."
+        )
+    past, tokens = cache.fetch(), [int(cache.first_token)]
+    while len(tokens) < count and tokens[-1] != model.generation_config.eos_token_id:
+        output = model(torch.tensor([tokens[-1:]]), past_key_values=past, use_cache=True)
+        tokens.append(int(output.logits[0, -1].argmax()))
+    return tokens
+
+
+def first_available(names: list[str]) -> tuple[str, Any]:
+    for name in names:
+        print(f"Loading {name}", flush=True)
+        try:
+            return name, load(name)
+        except OSError as error:
+            print(f"  {str(error).splitlines()[0]}", file=sys.stderr)
+    sys.exit("No model could be loaded. Give a name or a folder with --model.")
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    return list(tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help=f"a name or a folder (default: {', else '.join(MODELS)})")
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
+    arguments = parser.parse_args()
+    if not arguments.prompt or arguments.tokens < 1:
+        parser.error("expected a prompt, and at least one token")
+
+    torch.set_grad_enabled(False)
+    name, model = first_available([arguments.model] if arguments.model else MODELS)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = encode(tokenizer, arguments.prompt)
+
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    worker = processes.Process(target=prefill, args=(name, prompt, theirs), daemon=True)
+    worker.start()
+    theirs.close()
+    split = decode(name, model, ours.recv(), len(prompt), arguments.tokens)
+    worker.join()
+
+    whole = model.generate(
+        torch.tensor([prompt]),
+        do_sample=False,
+        repetition_penalty=1.0,
+        max_new_tokens=arguments.tokens,
+    )[0, len(prompt) :].tolist()
+    print(f"Two processes: {tokenizer.decode(split)!r}")
+    print(f"One process:   {tokenizer.decode(whole)!r}")
+    if split != whole or worker.exitcode:
+        sys.exit("The tokens differ." if split != whole else "The prefill process failed.")
+    print(f"The {len(split)} tokens are the same.")
+
+
+if __name__ == "__main__":
+    main()
