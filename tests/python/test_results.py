@@ -136,7 +136,7 @@ WRONG = {
     "negative int32": (Span(np.array([0, -(2**31)], np.int32), range(8)), str(-(2**31))),
     "too few pages": (Span([0, 1], range(9)), r"too few pages.*\b3\b.*\b2\b"),
     "no pages": (Span([], range(1)), "pages"),
-    "rows before the first": (Span([0, 1], range(2, 8), first_row=4), "first_row|first row"),
+    "rows before the first": (Span([0, 1], range(2, 8), first_row=4), "2.*first page.*4"),
     "rows backwards": (Span([0, 1], range(8, 2)), "row"),
     "rows near 2**64": (Span([0], range(2**64 - 2, 2**64 - 1), first_row=2**64 - 4), "row"),
 }

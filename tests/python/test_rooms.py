@@ -38,14 +38,16 @@ def test_long_runs_go_direct_and_short_ones_are_packed(paths):
     sender, receiver, group = paths.pair()
     move(sender, receiver, group, 1)  # A transport may take a while to map a peer's memory.
 
-    def direct_bytes():
+    def packed_bytes():
+        if paths.transport == "tcp":  # Each side decides for itself.
+            ranks = (sender, receiver)
+            return max(rank.engine.stats()["transports"]["tcp"]["packed_bytes"] for rank in ranks)
         stats = receiver.engine.stats()
-        return stats["transports"]["tcp"]["direct_bytes"] if tcp else stats["bytes_direct"]
+        return stats["bytes_received"] - stats["bytes_direct"]
 
-    tcp = paths.transport == "tcp"
-    before = direct_bytes()
+    before = packed_bytes()
     move(sender, receiver, group, 2)
-    assert direct_bytes() - before == (7 * ROW_BYTES if paths.path == "direct" else 0)
+    assert packed_bytes() - before == (7 * ROW_BYTES if paths.path == "packed" else 0)
 
 
 def test_the_receiver_may_come_first(paths):
