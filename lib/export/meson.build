@@ -65,6 +65,7 @@ foreach export : exports
     install_headers(header)
     import('pkgconfig').generate(shared,
       description: export['description'],
+      libraries_private: export['dependencies'],
       requires: shared_libraries)
   endif
 

@@ -2,8 +2,12 @@ import os
 import shlex
 import subprocess
 
-# What is tested here is the packaging, so the builds need not optimize.
-OPTIONS = [*shlex.split(os.environ.get("KVFERRY_MESON_OPTIONS", "")), "-Doptimization=0"]
+# What is tested here is the packaging, so the builds are as quick as can be.
+OPTIONS = [
+    *shlex.split(os.environ.get("KVFERRY_MESON_OPTIONS", "")),
+    "-Doptimization=0",
+    "-Ddebug=false",
+]
 TINY_BENCH = ["--runs", "4K", "--size", "64K", "--repeats", "1"]
 
 

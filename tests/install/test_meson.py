@@ -69,7 +69,7 @@ def test_a_meson_project_embeds_it_as_a_subproject(source, tmp_path):
         "project('user', 'c')\n"
         "executable('user', 'minimal.c', dependencies: dependency('kvferry'))\n"
     )
-    run("meson", "setup", "build", "--force-fallback-for=kvferry", "-Doptimization=0")
+    run("meson", "setup", "build", "--force-fallback-for=kvferry", "--buildtype=plain")
     for kind in "shared", "static":
         run("meson", "configure", "build", f"-Dkvferry:default_library={kind}")
         run("ninja", "-C", "build", "user")
@@ -77,7 +77,8 @@ def test_a_meson_project_embeds_it_as_a_subproject(source, tmp_path):
         assert run("build/user") == ARRIVED
 
 
-@pytest.mark.parametrize("off", ["rdma", "cuda", "store", "rdma+cuda+store"])
+# In this order, the least is rebuilt.
+@pytest.mark.parametrize("off", ["store", "rdma", "cuda", "rdma+cuda+store"])
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_optional_parts_can_be_left_out(builds, compiler, off):
     parts = off.split("+")

@@ -7,7 +7,8 @@ import kvferry
 
 def rank(data):
     layout = kvferry.Layout("test", rank=0, ranks=1)
-    layout.add(0, "k", memoryview(data).cast("B", (2, 4, 2, 64)), first_head=0, total_heads=2)
+    view = memoryview(data).cast("B", (2, 4, 2, 64))
+    layout.add(0, "k", view, first_head=0, total_heads=2, format="uint8")
     return kvferry.Engine(layout)
 
 
