@@ -45,10 +45,19 @@ def test_a_reader_that_has_gone_is_no_traceback():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_bench_gets_its_arguments_and_gives_its_status():
-    result = run("--json", "bench", "--model", "llama-3-8b", "--tokens", "16")
-    assert result.returncode == 0
-    assert json.loads(result.stdout)
+@pytest.mark.parametrize(
+    "model", ["llama-3-8b", "llama-3-70b", "qwen3-32b", "qwen3-235b", "deepseek-v3"]
+)
+def test_bench_moves_what_plan_says(model, capsys):
+    words = [model, "--page-size", "4", "--order", "hnd"]
+    bench = run("--json", "bench", "--tokens", "4", "--repeats", "1", "--model", *words)
+    [result] = json.loads(bench.stdout)["results"]
+    assert main(["--json", "plan", *words]) == 0
+    [route] = json.loads(capsys.readouterr().out)["routes"]
+    assert (result["bytes"], result["run_bytes"]) == (4 * route["row_bytes"], route["run_bytes"])
+
+
+def test_bench_reports_its_own_errors():
     wrong = run("bench", "--no-such-option")
     assert wrong.returncode != 0
     assert "--no-such-option" in wrong.stderr
