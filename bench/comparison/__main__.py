@@ -1,0 +1,115 @@
+"""Measures kvferry beside NIXL, Mooncake and UCX, and writes JSON, tables and a chart."""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import json
+import os
+import platform
+import re
+import socket
+import struct
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import chart, tables
+from .contenders import LIBRARIES, SETUPS
+from .measure import Bench
+from .pairs import Pair, PairError, Pools
+from .workloads import BULK, LAYERED, RUNS, SCALED, SMALL
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+OURS_ALONE = {
+    "beside": RUNS,
+    "scaling": [workload for pair in SCALED for workload in pair],
+    "submit": LAYERED,
+}
+CASES = [workload.key for workload in BULK + SMALL] + list(OURS_ALONE)
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
+    peers = [name.lower() for name in LIBRARIES if name != "kvferry"]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="default: all")
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
+    parser.add_argument("--output", type=Path, default=Path(os.environ["KVFERRY_BUILD"]))
+    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.*")
+    options = parser.parse_args()
+    if options.publish and (set(options.cases) != set(CASES) or set(options.peers) != set(peers)):
+        parser.error("--publish takes a whole run: leave out --cases and --peers")
+    return options
+
+
+def raise_loopback() -> None:
+    interfaces = [name for _, name in socket.if_nameindex()]
+    with socket.socket() as handle:
+        for name in set(interfaces) - {"lo"}:
+            # Tunnel modules put a device, which is down, into every namespace.
+            flags = fcntl.ioctl(handle, SIOCSIFFLAGS - 1, struct.pack("16s24x", name.encode()))
+            if struct.unpack("16xH22x", flags)[0] & IFF_UP:
+                sys.exit(f"{name} is up; run bench/compare, which makes a network namespace")
+        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+def describe_host(pools: Pools) -> dict[str, Any]:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": name.group(1) if name else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernel": platform.release().split("-")[0],
+        "python": platform.python_version(),
+        "huge_pages": pools.huge,
+    }
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    chosen = [workload for workload in BULK + SMALL if workload.key in options.cases]
+    alone = [case for case in OURS_ALONE if case in options.cases]
+    pools = Pools(chosen + [workload for case in alone for workload in OURS_ALONE[case]])
+    log = options.output / "compare.log"
+    log.write_text("")
+    setups = [each for each in SETUPS if each.library.lower() in ["kvferry", *options.peers]]
+    bench = Bench(pools, [Pair(setup, pools, log) for setup in setups])
+    run: dict[str, Any] = {"host": describe_host(pools), "bulk": [], "small": []}
+    try:
+        for workload in chosen:
+            print(workload.title, file=sys.stderr)
+            kind = "bulk" if workload in BULK else "small"
+            run[kind].append(getattr(bench, kind)(workload))
+        for case in alone:
+            print(f"kvferry alone: {case}", file=sys.stderr)
+            run[case] = getattr(bench, case)()
+    except PairError as error:
+        sys.exit(f"kvferry failed: {error}")
+    finally:
+        for pair in bench.pairs:
+            pair.stop()
+    versions = {pair.setup.library: pair.version for pair in bench.pairs if pair.version}
+    return {**run, "versions": versions, "problems": bench.problems}
+
+
+def write(folder: Path, name: str, run: dict[str, Any]) -> None:
+    rounded = json.loads(json.dumps(run), parse_float=lambda text: float(f"{float(text):.4g}"))
+    (folder / f"{name}.json").write_text(json.dumps(rounded, indent=1) + "\n")
+    (folder / f"{name}.svg").write_text(chart.draw(run))
+
+
+def main() -> None:
+    options = parse_options()
+    options.output.mkdir(parents=True, exist_ok=True)
+    raise_loopback()
+    run = measure(options)
+    write(options.output, "compare", run)
+    sections = tables.sections(run)
+    print("\n\n".join(sections.values()))
+    print(f"\nThe figures and the chart are in {options.output}/compare.json and .svg")
+    if options.publish:
+        write(DOCS, "performance", run)
+        page = DOCS / "performance.md"
+        page.write_text(tables.fill(page.read_text(), sections))
+
+
+main()

@@ -1,0 +1,322 @@
+"""One side of a transfer, in each library. All are given the same pools and page lists.
+
+The others get the remote page list for nothing, while kvferry's two sides each know only their own.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from time import perf_counter_ns as clock
+from typing import Any
+
+import numpy as np
+
+from .workloads import MIB, RECEIVER, SENDER, Workload
+
+Rooms = list[tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A library with its settings, which gets two processes of its own."""
+
+    library: str
+    link: str  # "host", "alloc" or "tcp"
+    settings: dict[str, str] = field(default_factory=dict)  # in capitals: the environment
+
+
+def helper(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(os.path.join(os.environ["KVFERRY_BUILD"], name))
+
+
+def pointer(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def expect(succeeded: object, what: str) -> None:
+    if not succeeded:
+        raise RuntimeError(f"{what} failed")
+
+
+class Contender:
+    ways: tuple[str, ...] = ("read", "write")
+    version = ""
+
+    def __init__(self, setup: Setup, side: int, pool: np.ndarray, swap: Callable[..., Any]):
+        """swap(value, meanwhile=None) trades a value with the other side."""
+        self.setup, self.side, self.pool, self.swap = setup, side, pool, swap
+        self.base = pool.ctypes.data
+        self.their_base = swap(self.base)
+        self.submitted = 0
+
+    def prepare(self, workload: Workload) -> None:
+        """What an engine does once, at its start."""
+        self.workload = workload
+
+    def run(self, way: str, rooms: Rooms, notify: bool) -> int:
+        """Returns when this side learned that the receiver has the bytes, or 0 if it never does.
+
+        With `notify`, when it was sent the notification that ends the transfer counts too.
+        """
+        raise NotImplementedError
+
+    def linger(self, notify: bool) -> None:
+        """Does what the other side still needs of this one to end its run."""
+        if not notify:
+            self.swap(None)
+
+    def tidy(self) -> None:
+        """After a run, off the clock."""
+
+    def leads(self, way: str) -> bool:
+        return (way == "write") == (self.side == SENDER)
+
+    def addresses(self, room: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        ours, theirs = self.side, 1 - self.side
+        return (
+            self.workload.addresses(ours, self.base, room[ours]),
+            self.workload.addresses(theirs, self.their_base, room[theirs]),
+        )
+
+
+class Kvferry(Contender):
+    ways = ("room",)
+
+    def __init__(self, *arguments: Any) -> None:
+        import kvferry  # noqa: PLC0415
+
+        super().__init__(*arguments)
+        self.kvferry, self.version = kvferry, kvferry.__version__
+        self.engines: list[Any] = []
+        self.transfers: list[Any] = []
+        self.room = 0
+
+    def _layout(self, workload: Workload) -> Any:
+        pool = self.pool[: workload.pool_size(self.side)]
+        if self.setup.link == "alloc" and self.side == SENDER:
+            copy = np.frombuffer(self.kvferry.alloc(pool.size), np.uint8)
+            copy[:] = pool
+            pool = copy
+        shape = (workload.pool_pages, workload.rows, workload.heads[self.side], -1)
+        views = pool.view(np.float16).reshape(workload.layers, workload.parts, *shape)
+        layout = self.kvferry.Layout("compare")
+        for layer, part in np.ndindex(workload.layers, workload.parts):
+            layout.add(layer, "kv"[part], views[layer, part], total_heads=workload.heads[SENDER])
+        return layout
+
+    def prepare(self, workload: Workload) -> None:
+        super().prepare(workload)
+        for engine in self.engines:
+            engine.close()
+        layout = self._layout(workload)
+        transport = "tcp" if self.setup.link == "tcp" else "shm"
+        count = workload.peers if self.side == SENDER else 1
+        self.engines = [self.kvferry.Engine(layout, transport=transport) for _ in range(count)]
+        addresses = self.swap([engine.address for engine in self.engines])
+        if self.side == SENDER:
+            self.openers = [engine.send for engine in self.engines]
+        else:
+            self.openers = [self.engines[0].connect([address]).recv for address in addresses]
+        self.swap(None)
+
+    def _open(self, pages: np.ndarray) -> Any:
+        self.room += 1
+        span = self.kvferry.Span(pages, range(len(pages) * self.workload.rows))
+        return self.openers[self.room % len(self.openers)](self.room, span)
+
+    def run(self, way: str, rooms: Rooms, notify: bool) -> int:
+        self.transfers = [self._open(room[self.side]) for room in rooms]
+        self.submitted = clock()
+        for transfer in self.transfers:
+            transfer.wait()
+        return clock() if self.side == RECEIVER else 0
+
+    def tidy(self) -> None:
+        for transfer in self.transfers:
+            transfer.close()
+
+    def run_beside(self, rooms: Rooms) -> list[int]:
+        """The times of one-page rooms, one after another, for as long as a bulk room moves."""
+        page = self.workload.shuffled(self.side)[-1:]
+        last = self.room + 1000
+        bulk = self._open(rooms[0][self.side]) if self.side == SENDER else None
+        times = []
+        if bulk:
+            self.transfers = [bulk] + [self._open(page) for _ in range(self.room, last)]
+        self.swap(None)
+        if not bulk:
+            bulk = self._open(rooms[0][self.side])
+            while self.room < last and bulk.poll() < self.kvferry.State.DONE:
+                start = clock()
+                with self._open(page) as small:
+                    small.wait()
+                    times.append(clock() - start)
+            self.transfers = [bulk]
+        bulk.wait()
+        self.room = last
+        self.swap(None)
+        self.tidy()
+        return times
+
+
+class Nixl(Contender):
+    def __init__(self, *arguments: Any) -> None:
+        from nixl_cu12._api import nixl_agent, nixl_agent_config  # noqa: PLC0415
+
+        super().__init__(*arguments)
+        self.version = version("nixl-cu12")
+        # Both sides poll, so a progress thread would only compete with them for a core.
+        config = nixl_agent_config(enable_prog_thread=False, backends=[])
+        self.agent = nixl_agent(str(self.side), config)
+        options = {name: value for name, value in self.setup.settings.items() if name.islower()}
+        self.agent.create_backend("UCX", options)
+        self.agent.register_memory([(self.base, self.pool.size, 0, "")], "DRAM")
+        self.peer = self.agent.add_remote_agent(self.swap(self.agent.get_agent_metadata()))
+        self.handles: list[Any] = []
+
+    def _prepare_list(self, agent: str, side: int, base: int) -> Any:
+        workload = self.workload
+        strided = [[base, workload.block_size, 0, workload.stride(side), workload.pool_blocks]]
+        return self.agent.prep_xfer_dlist(agent, np.array(strided, np.uint64), "DRAM")
+
+    def prepare(self, workload: Workload) -> None:
+        super().prepare(workload)
+        self.ours = self._prepare_list("NIXL_INIT_AGENT", self.side, self.base)
+        self.theirs = self._prepare_list(self.peer, 1 - self.side, self.their_base)
+
+    def run(self, way: str, rooms: Rooms, notify: bool) -> int:
+        agent, blocks = self.agent, self.workload.blocks
+        if not self.leads(way):
+            notices = 0
+            while notices < len(rooms):
+                notices += sum(map(len, agent.get_new_notifs().values()))
+            return clock() if notify or self.side == RECEIVER else 0
+        states = []
+        for room in rooms:
+            ours, theirs = blocks(room[self.side]), blocks(room[1 - self.side])
+            handle = agent.make_prepped_xfer(
+                way.upper(), self.ours, ours, self.theirs, theirs, b"!"
+            )
+            self.handles.append(handle)
+            states.append(agent.transfer(handle))
+        for handle, first_state in zip(self.handles, states):
+            state = first_state
+            while state == "PROC":
+                state = agent.check_xfer_state(handle)
+            expect(state == "DONE", "a transfer")
+        return clock() if self.side == RECEIVER else 0
+
+    def linger(self, notify: bool) -> None:
+        self.swap(None, self.agent.get_new_notifs)
+
+    def tidy(self) -> None:
+        while self.handles:
+            self.handles.pop().release()
+
+
+class Mooncake(Contender):
+    IN_FLIGHT = 32768  # blocks; its queues hold at most 65,535
+
+    def __init__(self, *arguments: Any) -> None:
+        from mooncake import engine  # noqa: PLC0415
+
+        super().__init__(*arguments)
+        self.version = version("mooncake-transfer-engine-non-cuda")
+        self.engine = engine.TransferEngine()
+        self.notice = engine.TransferNotify("compare", "!")
+        self.opcodes = {"read": engine.TransferOpcode.Read, "write": engine.TransferOpcode.Write}
+        expect(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0, "initialize")
+        expect(self.engine.register_memory(self.base, self.pool.size) == 0, "register_memory")
+        self.peer = self.swap(f"127.0.0.1:{self.engine.get_rpc_port()}")
+
+    def run(self, way: str, rooms: Rooms, notify: bool) -> int:
+        if not self.leads(way):
+            while notify and not self.engine.get_notifies():
+                os.sched_yield()
+            return clock() if notify else 0
+        ours, theirs = (np.concatenate(side) for side in zip(*map(self.addresses, rooms)))
+        for first in range(0, len(ours), self.IN_FLIGHT):
+            batch = [side[first : first + self.IN_FLIGHT].tolist() for side in (ours, theirs)]
+            sizes = [self.workload.block_size] * len(batch[0])
+            status = self.engine.batch_transfer_sync(
+                self.peer, *batch, sizes, self.opcodes[way], self.notice if notify else None
+            )
+            expect(status == 0, "batch_transfer_sync")
+        return clock()  # a write is acknowledged, so the sender's word will do
+
+
+class UcxCard(ctypes.Structure):
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("address_size", ctypes.c_size_t),
+        ("key", ctypes.c_void_p),
+        ("key_size", ctypes.c_size_t),
+    )
+
+
+class Ucx(Contender):
+    WINDOW = 256  # requests in flight
+
+    def __init__(self, *arguments: Any) -> None:
+        self.ucx = ucx = helper("ucx.so")
+        super().__init__(*arguments)
+        void, size = ctypes.c_void_p, ctypes.c_size_t
+        ucx.peer_open.restype = void
+        ucx.ucp_get_version_string.restype = ctypes.c_char_p
+        ucx.peer_move.argtypes = [void, ctypes.c_bool, void, void, size, size, size]
+        for call in (ucx.peer_join, ucx.peer_move, ucx.peer_notify, ucx.peer_await_notice):
+            call.restype = ctypes.c_bool
+        self.version = ucx.ucp_get_version_string().decode()
+        card = UcxCard()
+        self.peer = void(ucx.peer_open(void(self.base), size(self.pool.size), ctypes.byref(card)))
+        expect(self.peer, "opening a worker")
+        address = ctypes.string_at(card.address, card.address_size)
+        theirs = self.swap((address, ctypes.string_at(card.key, card.key_size)))
+        expect(ucx.peer_join(self.peer, *theirs), "connecting")
+
+    def run(self, way: str, rooms: Rooms, notify: bool) -> int:
+        if not self.leads(way):
+            expect(self.ucx.peer_await_notice(self.peer), "the notification")
+            return clock() if notify or self.side == RECEIVER else 0
+        ours, theirs = (np.concatenate(side) for side in zip(*map(self.addresses, rooms)))
+        blocks = (ours.ctypes.data, theirs.ctypes.data, len(ours), self.workload.block_size)
+        expect(self.ucx.peer_move(self.peer, way == "write", *blocks, self.WINDOW), way)
+        done = clock()
+        expect(self.ucx.peer_notify(self.peer), "the notification")
+        return done if self.side == RECEIVER else 0
+
+    def linger(self, notify: bool) -> None:
+        self.swap(None, lambda: self.ucx.peer_progress(self.peer))
+
+
+LIBRARIES = {"kvferry": Kvferry, "NIXL": Nixl, "Mooncake": Mooncake, "UCX": Ucx}
+
+_UCX_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+_UCX_LARGE = {**_UCX_TCP, "UCX_TCP_TX_SEG_SIZE": "260k", "UCX_TCP_RX_SEG_SIZE": "260k"}
+# With its default handling of errors, NIXL rules out UCX's shared-memory transports.
+_NIXL_UNCHECKED = {"ucx_error_handling_mode": "none"}
+_MOONCAKE = {
+    "MC_FORCE_TCP": "1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_SLICE_SIZE": str(MIB),
+}
+SETUPS = [
+    Setup("kvferry", "host"),
+    Setup("kvferry", "alloc"),
+    Setup("kvferry", "tcp"),
+    Setup("NIXL", "host"),
+    Setup("NIXL", "host", _NIXL_UNCHECKED),
+    Setup("NIXL", "tcp", _UCX_TCP),
+    Setup("NIXL", "tcp", {**_UCX_LARGE, **_NIXL_UNCHECKED}),
+    Setup("UCX", "host"),
+    Setup("UCX", "host", {"UCX_MM_SEG_SIZE": "65600", "UCX_MM_FIFO_ELEM_SIZE": "384"}),
+    Setup("UCX", "tcp", _UCX_TCP),
+    Setup("UCX", "tcp", _UCX_LARGE),
+    Setup("Mooncake", "tcp", _MOONCAKE),
+    Setup("Mooncake", "tcp", {**_MOONCAKE, "MC_TCP_LANES_PER_PEER": "16"}),
+]

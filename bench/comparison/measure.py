@@ -1,0 +1,194 @@
+"""The measurements. Each gives plain data, for the JSON file and the report."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from .contenders import LIBRARIES
+from .pairs import Pair, PairError, Pools, Sample
+from .workloads import LAYERED, MIB, RECEIVER, RUNS, SCALED, SENDER, Workload
+
+ROUNDS = 15
+LEAST_ROUNDS = 3
+SECONDS_FOR_ONE = 1.0  # past the least rounds, a slow contender sits out once it has had so long
+AUDITION_BLOCKS, AUDITION_BYTES = 4096, 128 * MIB
+SMALL_ROUNDS, SMALL_REPEATS = 10, 200
+
+
+@dataclass
+class Entry:
+    """A library on a link, in the way that suited it best."""
+
+    pair: Pair
+    way: str
+    samples: list[Sample] = field(default_factory=list)
+    loopback_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.pair.setup.library} {self.pair.setup.link}"
+
+
+def _loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[0]) for line in lines if "lo:" in line)
+
+
+def _summary(samples: list[Sample], size: int) -> dict[str, Any]:
+    seconds = [sample.seconds for sample in samples]
+    return {
+        "runs": len(seconds),
+        "p50": median(seconds),
+        "p99": float(np.percentile(seconds, 99)),
+        "least": min(seconds),
+        "cpu_seconds_per_gb": median(sample.cpu_seconds for sample in samples) / size * 1e9,
+    }
+
+
+class Bench:
+    def __init__(self, pools: Pools, pairs: list[Pair]) -> None:
+        self.pools, self.pairs = pools, pairs
+        self.ours = [pair for pair in pairs if pair.setup.library == "kvferry"]
+        self.problems: list[dict[str, Any]] = []
+
+    @contextlib.contextmanager
+    def _excusing(self, pair: Pair, workload: Workload) -> Iterator[None]:
+        """A peer that fails is recorded, and starts afresh for the next workload."""
+        try:
+            yield
+        except PairError as error:
+            if pair in self.ours:
+                raise
+            pair.stop()
+            self.pools.clear()
+            setup = pair.setup
+            print(f"  {setup.library} ({setup.link}) did not run: {error}", file=sys.stderr)
+            self.problems.append({**vars(setup), "workload": workload.key, "reason": str(error)})
+
+    def _audition(self, workload: Workload, repeats: int, notify: bool) -> list[Entry]:
+        """Tries each setting and way on a part of the workload, and keeps each library's best."""
+        size = min(AUDITION_BYTES, AUDITION_BLOCKS * workload.block_size)
+        count = min(workload.pages, max(1, size // workload.page_bytes))
+        tried = []
+        for pair in self.pairs:
+            with self._excusing(pair, workload):
+                pair.prepare(workload)
+                for way in LIBRARIES[pair.setup.library].ways:
+                    samples = pair.run(way, count, repeats, notify)[1:]
+                    tried.append((median(each.seconds for each in samples), Entry(pair, way)))
+        tried.sort(key=lambda each: each[0], reverse=True)
+        best = {entry.name: entry for _, entry in tried if entry.pair.processes}
+        return sorted(best.values(), key=lambda entry: self.pairs.index(entry.pair))
+
+    def _take(self, entry: Entry, workload: Workload, repeats: int, notify: bool) -> None:
+        if not entry.pair.processes:
+            return
+        with self._excusing(entry.pair, workload):
+            before = _loopback_bytes()
+            entry.samples += entry.pair.run(entry.way, 0, repeats, notify)
+            entry.loopback_bytes += _loopback_bytes() - before
+
+    def _results(self, workload: Workload, entries: list[Entry]) -> dict[str, Any]:
+        size = workload.pages * workload.page_bytes
+        results = {
+            entry.name: {
+                **_summary(entry.samples, size),
+                "way": entry.way,
+                "settings": entry.pair.setup.settings,
+                # Not the library's word for it, but what crossed the namespace's one interface.
+                "path": "tcp" if entry.loopback_bytes >= size * len(entry.samples) else "memory",
+            }
+            for entry in entries
+            if entry.pair.processes
+        }
+        about = {"key": workload.key, "title": workload.title, "run": workload.block_size}
+        return {**about, "bytes": size, "results": results}
+
+    def bulk(self, workload: Workload) -> dict[str, Any]:
+        entries = self._audition(workload, 3, False)
+        copies: dict[int, list[Sample]] = {1: [], 2: []}
+        for turn in range(ROUNDS):
+            for entry in entries:
+                spent = sum(sample.seconds for sample in entry.samples)
+                if turn < LEAST_ROUNDS or spent < SECONDS_FOR_ONE:
+                    self._take(entry, workload, 1, False)
+            for threads, samples in copies.items():
+                if turn < LEAST_ROUNDS or sum(each.seconds for each in samples) < SECONDS_FOR_ONE:
+                    samples.append(self.pools.memcpy(workload, threads))
+        measured = self._results(workload, entries)
+        for threads, samples in copies.items():
+            measured["results"][f"memcpy {threads}"] = _summary(samples, measured["bytes"])
+        return measured
+
+    def small(self, workload: Workload) -> dict[str, Any]:
+        entries = self._audition(workload, 50, True)
+        for _ in range(SMALL_ROUNDS):
+            for entry in entries:
+                self._take(entry, workload, SMALL_REPEATS, True)
+        return self._results(workload, entries)
+
+    def beside(self) -> list[dict[str, Any]]:
+        workload, measured = RUNS[2], []
+        for pair in self.ours:
+            pair.prepare(workload)
+            alone = median(sample.seconds for sample in pair.run("room", repeats=5))
+            times: list[int] = []
+            until = time.monotonic() + 3
+            while len(times) < 1000 and time.monotonic() < until:
+                times += pair.call("run_beside")[RECEIVER]
+            p50, p99 = np.percentile(times, [50, 99]) / 1e9
+            measured.append(
+                {
+                    "link": pair.setup.link,
+                    "bulk": alone,
+                    "rooms": len(times),
+                    "p50": p50,
+                    "p99": p99,
+                }
+            )
+            self.pools.clear()
+        return measured
+
+    def _alternate(self, pair: Pair, workloads: Any, repeats: int) -> list[list[Sample]]:
+        samples: list[list[Sample]] = [[] for _ in workloads]
+        for _ in range(2):
+            for taken, workload in zip(samples, workloads):
+                pair.prepare(workload)
+                taken += pair.run("room", repeats=repeats + 1)[1:]
+        return samples
+
+    def scaling(self) -> list[dict[str, Any]]:
+        measured = []
+        for workloads in SCALED:
+            for pair in self.ours:
+                samples = self._alternate(pair, workloads, 3)
+                measured.append(
+                    {
+                        "link": pair.setup.link,
+                        "what": workloads[0].title,
+                        "seconds": [median(each.seconds for each in taken) for taken in samples],
+                        "staging": _most_staging(pair),
+                    }
+                )
+        return measured
+
+    def submit(self) -> dict[str, list[float]]:
+        samples = self._alternate(self.ours[0], LAYERED, 300)
+        return {
+            call: [median(each.submit_seconds[side] for each in taken) for taken in samples]
+            for call, side in (("send", SENDER), ("recv", RECEIVER))
+        }
+
+
+def _most_staging(pair: Pair) -> float:
+    """For each link."""
+    return max(stats["staging_bytes"] / stats["links_up"] for stats in pair.call("stats"))

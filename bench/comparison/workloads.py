@@ -1,0 +1,121 @@
+"""What is moved: shuffled pages, which kvferry takes as they are and the others as blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+KIB, MIB = 1 << 10, 1 << 20
+SENDER, RECEIVER = 0, 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each (layer, part) is an array of (page, row, head, byte), and they lie end to end."""
+
+    key: str
+    title: str
+    pages: int
+    layers: int = 1
+    parts: int = 1
+    rows: int = 1
+    heads: tuple[int, int] = (1, 1)  # by side; the receiver has the sender's first
+    head_size: int = 256
+    rooms: int = 1
+    peers: int = 1  # sending engines; kvferry alone
+
+    @property
+    def pool_pages(self) -> int:
+        return self.pages + self.pages // 16 + 1
+
+    @property
+    def segments(self) -> int:
+        return self.layers * self.parts
+
+    @property
+    def blocks_in_page(self) -> int:
+        return 1 if self.heads[SENDER] == self.heads[RECEIVER] else self.rows
+
+    @property
+    def block_size(self) -> int:
+        return self.stride(RECEIVER)
+
+    @property
+    def pool_blocks(self) -> int:
+        return self.segments * self.pool_pages * self.blocks_in_page
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page number, over all segments."""
+        return self.segments * self.blocks_in_page * self.block_size
+
+    def stride(self, side: int) -> int:
+        return self.rows * self.heads[side] * self.head_size // self.blocks_in_page
+
+    def pool_size(self, side: int) -> int:
+        return self.pool_blocks * self.stride(side)
+
+    def shuffled(self, side: int) -> np.ndarray:
+        return np.random.default_rng(side).permutation(self.pool_pages).astype(np.int32)
+
+    def page_lists(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each room, its pages by side. `count` may be fewer than the workload's."""
+        sides = (self.shuffled(side)[:count] for side in (SENDER, RECEIVER))
+        rooms = max(1, self.rooms * count // self.pages)
+        return list(zip(*(np.array_split(pages, rooms) for pages in sides)))
+
+    def blocks(self, pages: np.ndarray) -> np.ndarray:
+        """The numbers of these pages' blocks, in a list of all the pool's."""
+        if self.segments > 1:
+            firsts = np.arange(0, self.segments * self.pool_pages, self.pool_pages, dtype=np.int32)
+            pages = (firsts[:, None] + pages).ravel()
+        if self.blocks_in_page > 1:
+            rows = np.arange(self.rows, dtype=np.int32)
+            pages = (pages[:, None] * self.rows + rows).ravel()
+        return pages
+
+    def addresses(self, side: int, base: int, pages: np.ndarray) -> np.ndarray:
+        return self.blocks(pages) * np.int64(self.stride(side)) + base
+
+
+def _runs(key: str, size: int, total: int) -> Workload:
+    name = f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+    return Workload(key, f"Runs of {name}", total // size, head_size=size)
+
+
+def _llama(tokens: int) -> Workload:
+    title = f"Llama-3-8B, {tokens:,} tokens"
+    return Workload(f"llama-{tokens}", title, tokens // 16, 32, 2, 16, (4, 4))
+
+
+RUNS = [
+    _runs("256", 256, 64 * MIB),
+    _runs("4k", 4 * KIB, 256 * MIB),
+    _runs("32k", 32 * KIB, 256 * MIB),
+    _runs("256k", 256 * KIB, 256 * MIB),
+]
+BULK = [
+    *RUNS,
+    _llama(128),
+    _llama(2048),
+    _llama(32768),
+    Workload("reshard", "Llama-70B TP4 to TP8, 1,024 tokens", 64, 80, 2, 16, (2, 1)),
+    Workload("mla", "DeepSeek MLA, 4,096 tokens", 64, 61, 1, 64, head_size=1152),
+    Workload("token-pages", "One-token pages, 2,048 tokens", 2048, 32, 2, 1, (4, 4)),
+    replace(_llama(4096), key="rooms", title="256 rooms at once", rooms=256),
+]
+SMALL = [
+    replace(_llama(16), key="page", title="One page of Llama-3-8B (64 runs of 16 KiB)"),
+    Workload("block", "One page of one 4 KiB run", 1, head_size=4 * KIB),
+]
+
+# Pairs that differ tenfold in one thing.
+_ROOMS = Workload("scale", "rooms in flight", 400, 8, 2, 16, (4, 4), rooms=400)
+_PEERS = Workload("scale", "peers", 64, 32, 2, 16, (4, 4), rooms=4, peers=4)
+SCALED = [
+    (replace(_llama(3200), title="tokens"), _llama(32000)),
+    (_ROOMS, replace(_ROOMS, pages=4000, rooms=4000)),
+    (_PEERS, replace(_PEERS, pages=640, rooms=40, peers=40)),
+]
+LAYERED = [Workload("submit", "", 512, layers, 2, head_size=16) for layers in (8, 80)]
