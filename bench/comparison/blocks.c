@@ -71,6 +71,7 @@ bool check_and_clear(char *const *to, char *const *from, size_t count, size_t si
 void meet(_Atomic uint64_t *arrivals)
 {
     uint64_t both = (atomic_fetch_add(arrivals, 1) | 1) + 1;
-    while (atomic_load(arrivals) < both)
-        sched_yield();
+    for (uint64_t spins = 0; atomic_load(arrivals) < both; spins++)
+        if (spins > 10000000) /* the other may be waiting for this very core */
+            sched_yield();
 }

@@ -11,11 +11,15 @@
 #define FULL_TURN (1 * MIB)
 #define SHORT_TURN (64 * KIB)
 #define SHORT_TURN_CHANNELS 8
-/* How long to go on looking for work, after the last, before sleeping. */
+/* How long to go on looking for work, after the last, before sleeping. It never yields
+ * meanwhile: on a busy host that gives the core away for milliseconds, where a sleeper is let back
+ * in as soon as it is woken. */
 #define SPIN (50 * MICROSECOND)
 /* How long the thread stands back after a caller has driven, expecting it to come again. */
 #define STAND_BACK MILLISECOND
 #define GPU_POLL (20 * MICROSECOND)
+/* In `sleep_until`: the bell was rung for the thread, which has not yet shown that it heard. */
+#define RUNG 1
 
 /* ---- A turn ---- */
 
@@ -154,7 +158,7 @@ static void *run_thread(void *argument)
     struct pump *pump = &engine->pump;
     uint64_t busy_at = 0;
     for (;;) {
-        pthread_mutex_lock(&pump->lock);
+        pump_take(engine);
         pump->sleep_until = 0;
         if (clock_now() < pump->driven_until) {
             pthread_mutex_unlock(&pump->lock);
@@ -175,8 +179,6 @@ static void *run_thread(void *argument)
         pthread_mutex_unlock(&pump->lock);
         if (until)
             poller_sleep(&engine->poller, until);
-        else if (!busy)
-            sched_yield();
         while (pump->queued)
             sched_yield();
     }
@@ -221,12 +223,14 @@ void pump_take(kvf_engine *engine)
     engine->pump.queued--;
 }
 
-/* A thread that sleeps on the poller knows nothing of what the caller has changed. */
+/* A thread that sleeps on the poller knows nothing of what the caller has changed. And if the
+ * caller has answered the bell before the thread got a core, the kernel lets the thread sleep on.
+ */
 void pump_give_back(kvf_engine *engine)
 {
     struct pump *pump = &engine->pump;
-    if (pump->sleep_until && rest(engine) < pump->sleep_until) {
-        pump->sleep_until = 0;
+    if (pump->sleep_until == RUNG || (pump->sleep_until && rest(engine) < pump->sleep_until)) {
+        pump->sleep_until = RUNG;
         poller_ring(&engine->poller);
     }
     pthread_mutex_unlock(&pump->lock);
@@ -277,15 +281,16 @@ static int drive(kvf_engine *engine, pump_check *check, void *argument, uint64_t
         pump->driven_until = now + STAND_BACK;
         if (!pump->queued && !pthread_mutex_trylock(&pump->lock)) {
             busy = turn(engine, FULL_TURN);
-            pump_give_back(engine);
+            pthread_mutex_unlock(&pump->lock);
         }
         result = ask(engine, check, argument, reason);
-        if (!busy && result == KVF_ERR_PENDING)
-            sched_yield();
         now = clock_now();
         if (busy)
             busy_at = now;
     }
+    /* If another holds the pump, it will give it back in the same way, or it is the thread. */
+    if (!pthread_mutex_trylock(&pump->lock))
+        pump_give_back(engine);
     return result;
 }
 

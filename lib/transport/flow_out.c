@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define FIRST_FRAME_SIZE (64 * KIB)
+
 struct frame {
     struct frame_header header;
     struct move *push; /* while the frame needs its pages */
@@ -159,6 +161,9 @@ static bool cut_frame(struct outflow *flow, uint64_t *budget)
 {
     struct move *push = CONTAINER_OF(flow->turns.next, struct move, node);
     uint64_t size = min_u64(push->walk.bytes - push->started, flow_frame_size(flow->staging->size));
+    /* The peer has nothing to do until the first gather ends, so frames start small and double. */
+    if (!push->data)
+        size = min_u64(size, max_u64(push->started, FIRST_FRAME_SIZE));
     struct frame *frame = frame_at(flow, flow->stretches.end);
     uint32_t offset;
     if (!stretches_claim(&flow->stretches, flow->staging->size, size, &offset))

@@ -60,7 +60,7 @@ static void spin_for_work(struct crew *crew)
 {
     uint64_t until = clock_now() + SPIN_TIME;
     while (!atomic_load_explicit(&crew->copy, memory_order_relaxed) && clock_now() < until)
-        sched_yield();
+        continue;
 }
 
 static void *help(void *argument)
