@@ -1,0 +1,38 @@
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(os.environ["KVFERRY_BUILD"]) / "tests" / "simulator"
+
+
+def simulate(program, *arguments):
+    command = [PROGRAMS / program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_the_rules_hold_for_ten_thousand_seeds():
+    run = simulate("simulate", 1, 10_000)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.startswith("10000 seeds")
+
+
+def test_a_seed_replays_its_run():
+    first, again, other = (simulate("simulate", "--trace", seed, 1).stdout for seed in (7, 7, 8))
+    assert "hears CLAIM" in first
+    assert first == again != other
+
+
+@pytest.mark.parametrize("safeguard", ["confirmation", "use-generation", "layout-generation"])
+def test_it_finds_wrong_bytes_after_the_removal_of(safeguard):
+    seed = 1
+    while seed <= 10_000:
+        run = simulate(f"simulate-without-{safeguard}", seed, 10_001 - seed)
+        assert run.returncode != 0, "every seed passed"
+        if re.search(r"rule 2: request \d+ is DONE", run.stderr):
+            return
+        # Another rule broke first, which is not the proof that is wanted.
+        seed = int(re.match(r"seed (\d+)", run.stderr)[1]) + 1
+    pytest.fail("no seed gave wrong bytes")
