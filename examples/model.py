@@ -7,6 +7,7 @@ installs PyTorch and Transformers, and runs this.
 from __future__ import annotations
 
 import argparse
+import inspect
 import multiprocessing
 import random
 import sys
@@ -20,14 +21,23 @@ import kvferry
 from kvferry import Span
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-PROMPT = "Explain in two sentences why a language model keeps a cache of keys and values."
+PROMPT = "The ferry left the harbour at dawn with nine passengers, two horses and a piano. On the"
 ROOM = 1
 
 
 def load(name: str) -> Any:
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # so that every process adds its numbers in the same order
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(name).float().eval()
+
+
+def next_token(model: Any, tokens: list[int], past: Any) -> int:
+    """Runs the model, which adds the tokens' keys and values to `past`."""
+    renamed = "cache" in inspect.signature(model.forward).parameters  # in later Transformers
+    keyword = {"cache" if renamed else "past_key_values": past}
+    return int(model(torch.tensor([tokens]), use_cache=True, **keyword).logits[0, -1].argmax())
 
 
 class PagedCache:
@@ -70,13 +80,12 @@ class PagedCache:
 
 
 def prefill(name: str, prompt: list[int], pipe: Connection) -> None:
-    torch.set_grad_enabled(False)
     model = load(name)
     cache = PagedCache(model.config, len(prompt), page_size=16, order="NHD")
     with kvferry.Engine(cache.layout(name)) as engine:
-        output = model(torch.tensor([prompt]), use_cache=True)
-        cache.store(output.past_key_values)
-        cache.first_token[:] = output.logits[0, -1].argmax()
+        past = transformers.DynamicCache()
+        cache.first_token[:] = next_token(model, prompt, past)
+        cache.store(past)
         with engine.send(ROOM, cache.spans) as sending:
             pipe.send(engine.address)
             sending.wait()
@@ -94,8 +103,7 @@ def decode(name: str, model: Any, address: str, prompt_size: int, count: int) ->
         )
     past, tokens = cache.fetch(), [int(cache.first_token)]
     while len(tokens) < count and tokens[-1] != model.generation_config.eos_token_id:
-        output = model(torch.tensor([tokens[-1:]]), past_key_values=past, use_cache=True)
-        tokens.append(int(output.logits[0, -1].argmax()))
+        tokens.append(next_token(model, tokens[-1:], past))
     return tokens
 
 
@@ -125,7 +133,6 @@ def main() -> None:
     if not arguments.prompt or arguments.tokens < 1:
         parser.error("expected a prompt, and at least one token")
 
-    torch.set_grad_enabled(False)
     name, model = first_available([arguments.model] if arguments.model else MODELS)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = encode(tokenizer, arguments.prompt)

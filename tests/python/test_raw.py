@@ -155,3 +155,20 @@ def test_read_only_memory_is_a_source_and_never_a_target(tcp):
         near.engine.register_region(b"constant", raw_write=True)
     with pytest.raises(kvferry.InvalidError, match="contiguous"):
         near.engine.register_region(near.bytes[::2])
+
+
+def test_plain_memory_needs_no_region(paths):
+    _, far, group = link(paths, raw_read=True, raw_write=True)
+    plain = np.zeros(5000, np.uint8)
+    done(group.read([(plain.ctypes.data, far.region.address, 5000)], plain_memory=True))
+    done(group.write([(plain.ctypes.data, far.region.address + 9000, 5000)], plain_memory=True))
+    assert np.array_equal((plain, plain), (far.bytes[:5000], far.bytes[9000:14000]))
+
+
+def test_must_exist_does_not_wait_for_a_peer_that_is_gone(tcp):
+    near, far = Side(tcp, False), Side(tcp, True, raw_read=True)
+    relay = tcp.relay(far.engine)
+    relay.refusing = True
+    group = near.engine.connect(relay.address, wait=False)
+    failed(group.read(ranges(near, far), must_exist=True), kvferry.LinkError)
+    failed(group.call(b"anyone?", must_exist=True), kvferry.LinkError)

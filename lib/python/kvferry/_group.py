@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ._arguments import Options, Tag, blob, room_number, text, unsigned
 from ._errors import PENDING, ClosedError, LayoutError, LinkError
 from ._layout import account
-from ._native import MORE, MUST_EXIST, check, failure, lib, wait_in_slices
+from ._native import MORE, MUST_EXIST, PLAIN_MEMORY, check, failure, lib, wait_in_slices
 from ._requests import Call
 from ._spans import Spans, pack_ranges, pack_spans
 from ._transfers import Receiving, Transfer
@@ -94,13 +94,20 @@ class Group:
         *,
         notice: bytes | str | None = None,
         timeout: float | None = None,
+        must_exist: bool = False,
+        plain_memory: bool = False,
         stream: Any = None,
         event: Any = None,
     ) -> Transfer:
-        """Copies (local address, remote address, size) ranges from addresses[peer]."""
+        """Copies (local address, remote address, size) ranges from addresses[peer].
+
+        With `must_exist` it fails at once if the peer is gone. With `plain_memory` a local address
+        in no region is taken for host memory, which the caller must keep allocated.
+        """
         numbers = pack_ranges(ranges)
         self._core.check_raw_targets(numbers)
-        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
+        flags = MUST_EXIST * bool(must_exist) | PLAIN_MEMORY * bool(plain_memory)
+        options = Options(flags, None, timeout, stream, event, self._core.raw_gpus, notice)
         return self._start_raw(lib.kvf_read, numbers, peer, options)
 
     def write(
@@ -110,11 +117,14 @@ class Group:
         *,
         notice: bytes | str | None = None,
         timeout: float | None = None,
+        must_exist: bool = False,
+        plain_memory: bool = False,
         stream: Any = None,
         event: Any = None,
     ) -> Transfer:
-        """Copies (local address, remote address, size) ranges to addresses[peer]."""
-        options = Options(0, None, timeout, stream, event, self._core.raw_gpus, notice)
+        """Copies (local address, remote address, size) ranges to addresses[peer], as read() does."""
+        flags = MUST_EXIST * bool(must_exist) | PLAIN_MEMORY * bool(plain_memory)
+        options = Options(flags, None, timeout, stream, event, self._core.raw_gpus, notice)
         return self._start_raw(lib.kvf_write, pack_ranges(ranges), peer, options)
 
     def _start_raw(self, start: Any, numbers: array[int], peer: int, options: Options) -> Transfer:
@@ -124,11 +134,18 @@ class Group:
         check(start(self._core.handle, self._id, peer, address, count // 3, options, transfer._id))
         return transfer
 
-    def call(self, request: bytes, peer: int = 0, *, timeout: float | None = None) -> Call:
+    def call(
+        self,
+        request: bytes,
+        peer: int = 0,
+        *,
+        timeout: float | None = None,
+        must_exist: bool = False,
+    ) -> Call:
         """Sends a request to addresses[peer]. DONE means that its reply is here."""
         call = Call(self, self._core)
         data, peer = blob("request", request), unsigned("peer", peer, 32)
-        options = Options(0, None, timeout)
+        options = Options(MUST_EXIST * bool(must_exist), None, timeout)
         check(lib.kvf_call(self._core.handle, self._id, peer, data, len(data), options, call._id))
         return call
 
