@@ -4,9 +4,19 @@ endif
 
 subdir('fake')
 
-test_cuda = executable('test-cuda', scene_sources,
-  'copies.c', 'device.c', 'regions.c', 'rig.c', 'spread.c', 'suite.c', 'transfers.c', 'worker.c',
-  c_args: '-DSTAND_IN_PATH="@0@"'.format(fake_cuda.full_path()),
-  link_depends: fake_cuda,
+cuda_test_dep = declare_dependency(
+  link_with: static_library('cuda-support', scene_sources,
+    'device.c', 'spread.c', 'worker.c', '../rdma/devices.c',
+    c_args: '-DSTAND_IN_PATH="@0@"'.format(fake_cuda.full_path()),
+    dependencies: [support_dep, check_dep]),
   dependencies: test_dep)
-test('cuda', test_cuda, depends: fake_cuda, timeout: 600)
+
+test('cuda',
+     executable('test-cuda', 'copies.c', 'regions.c', 'rig.c', 'suite.c', 'transfers.c',
+                link_depends: fake_cuda, dependencies: cuda_test_dep),
+     timeout: 600)
+
+# It needs a NIC, so tests/rdma/run and run-gpu start it, and meson does not.
+if have_rdma
+  executable('test-cuda-rdma', 'rdma.c', link_depends: fake_cuda, dependencies: cuda_test_dep)
+endif

@@ -1,6 +1,7 @@
 #include "cuda/rig.h"
 
-#include <stdio.h>
+#include "rdma/devices.h"
+
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -58,16 +59,6 @@ int rig_copy(struct rig *rig, enum copy_kind kind, const struct walk *walk)
     copy_start(rig->memory, &copy);
     rig_wait(rig, &copy);
     return rig->reason.code;
-}
-
-uint64_t json_number(const char *json, const char *name)
-{
-    char key[64];
-    snprintf(key, sizeof key, "\"%s\":", name);
-    const char *found = strstr(json, key);
-    if (!found)
-        ck_abort_msg("no %s in %.1000s", key, json);
-    return strtoull(found + strlen(key), NULL, 10);
 }
 
 uint64_t rig_counter(struct rig *rig, const char *name)

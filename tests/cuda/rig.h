@@ -27,6 +27,3 @@ int rig_copy(struct rig *rig, enum copy_kind kind, const struct walk *walk);
 uint64_t rig_counter(struct rig *rig, const char *name);
 /* Reads the log up to a line with these words. */
 bool rig_logged(struct rig *rig, const char *words);
-
-/* The number after `"name":`. */
-uint64_t json_number(const char *json, const char *name);

@@ -44,10 +44,11 @@ const char *spread_check(const struct spread *spread, const struct scene *scene)
     return oracle_check(scene, spread->rank);
 }
 
-static void hold_model(struct random *random, struct scene_rank *rank, uint64_t rows, bool receives)
+static void hold_model(struct random *random, struct scene_rank *rank, uint64_t rows, bool receives,
+                       bool head_major)
 {
     enum { LAYERS = 2, HEADS = 4, HEAD_SIZE = 256 };
-    uint32_t rows_per_page = receives ? 24 : 16;
+    uint32_t rows_per_page = head_major ? 24 : 16;
     uint64_t page_size = (uint64_t)rows_per_page * HEADS * HEAD_SIZE;
     struct scene_pages *list = &rank->pages[0];
     list->count = (uint32_t)divide_up(rows, rows_per_page);
@@ -70,8 +71,8 @@ static void hold_model(struct random *random, struct scene_rank *rank, uint64_t 
                 .offset = page_size * pages * part,
                 .pages = pages,
                 .page_stride = page_size,
-                .row_stride = receives ? HEAD_SIZE : HEADS * HEAD_SIZE,
-                .head_stride = receives ? rows_per_page * HEAD_SIZE : HEAD_SIZE,
+                .row_stride = head_major ? HEAD_SIZE : HEADS * HEAD_SIZE,
+                .head_stride = head_major ? rows_per_page * HEAD_SIZE : HEAD_SIZE,
                 .layer = layer,
                 .rows_per_page = rows_per_page,
                 .heads = HEADS,
@@ -82,14 +83,19 @@ static void hold_model(struct random *random, struct scene_rank *rank, uint64_t 
     }
 }
 
-struct scene *scene_of_model(struct random *random)
+struct scene *scene_of_rows(struct random *random, uint64_t rows, bool reshards)
 {
     struct scene *scene = calloc(1, sizeof *scene);
     ck_assert_ptr_nonnull(scene);
     scene->sender_count = scene->receiver_count = scene->pool_count = 1;
-    scene->pools[0] = (struct scene_pool){.name = "kv", .row_end = 600, .layer_end = UINT32_MAX};
-    hold_model(random, scene->senders, scene->pools[0].row_end, false);
-    hold_model(random, scene->receivers, scene->pools[0].row_end, true);
+    scene->pools[0] = (struct scene_pool){.name = "kv", .row_end = rows, .layer_end = UINT32_MAX};
+    hold_model(random, scene->senders, rows, false, false);
+    hold_model(random, scene->receivers, rows, true, reshards);
     oracle_prepare(scene);
     return scene;
+}
+
+struct scene *scene_of_model(struct random *random)
+{
+    return scene_of_rows(random, MODEL_BYTES / (4 * KIB), true);
 }

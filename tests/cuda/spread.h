@@ -36,3 +36,5 @@ const char *spread_check(const struct spread *spread, const struct scene *scene)
  * that the runs are a head's 256 bytes. It has 2.4 MB in two regions, and is prepared. */
 #define MODEL_BYTES (UINT64_C(600) * 4 * 1024)
 struct scene *scene_of_model(struct random *random);
+/* The same with other rows, of 4 KiB each. Unless it reshards, both sides are like the sender. */
+struct scene *scene_of_rows(struct random *random, uint64_t rows, bool reshards);

@@ -1,6 +1,6 @@
 #include "cuda/worker.h"
 
-#include "cuda/rig.h"
+#include "rdma/devices.h"
 
 #include <signal.h>
 #include <stdlib.h>
