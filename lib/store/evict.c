@@ -34,7 +34,7 @@ void value_drop_record(struct node *node, struct record **record)
 
 static bool evict_from_memory(struct node *node)
 {
-    struct resident *victim = policy_victim(&node->memory_policy);
+    struct resident *victim = policy_victim(&node->memory_policy, 0);
     struct value *value = victim ? CONTAINER_OF(victim, struct value, in_memory) : NULL;
     if (!value || value->state == VALUE_DIRTY || value->state == VALUE_WRITING)
         return false;
@@ -72,9 +72,18 @@ int memory_take(struct node *node, struct value *value, struct extents **extents
     return 0;
 }
 
-static bool evict_from_disk(struct node *node)
+/* Whether the writer has values that hold room on disk, and will make them evictable. */
+static bool writer_goes_first(const struct node *node, const struct value *newcomer)
 {
-    struct resident *victim = policy_victim(&node->disk_policy);
+    return node->writing || (newcomer->state == VALUE_DRAFT && !list_empty(&node->dirty));
+}
+
+static bool evict_from_disk(struct node *node, const struct value *newcomer)
+{
+    const struct space *data = &node->disk->data;
+    uint64_t staying = data->capacity - data->free - policy_evictable(&node->disk_policy);
+    struct resident *victim =
+        policy_victim(&node->disk_policy, writer_goes_first(node, newcomer) ? staying : 0);
     if (!victim)
         return false;
     struct value *value = CONTAINER_OF(victim, struct value, on_disk);
@@ -106,9 +115,9 @@ static int take_from(struct node *node, struct value *value, struct space *space
     while (space->free < size) {
         /* Evicting is no use if it cannot end in enough room. */
         bool useful = !in_data || space->free + policy_evictable(&node->disk_policy) >= size;
-        if (useful && evict_from_disk(node))
+        if (useful && evict_from_disk(node, value))
             continue;
-        if (node->writing || (value->state == VALUE_DRAFT && !list_empty(&node->dirty)))
+        if (writer_goes_first(node, value))
             return KVF_ERR_PENDING;
         if (!evict_older(node, value))
             return refuse(reason, KVF_ERR_BUSY,
@@ -116,7 +125,7 @@ static int take_from(struct node *node, struct value *value, struct space *space
                           "and try again",
                           value->size, node->disk->path);
     }
-    while (in_data && space_is_crumbled(space, size) && evict_from_disk(node))
+    while (in_data && space_is_crumbled(space, size) && evict_from_disk(node, value))
         continue;
     return (*extents = space_take(space, size)) ? 0 : refuse_memory(reason);
 }

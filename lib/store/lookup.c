@@ -25,6 +25,11 @@ void session_init(struct session *session, kvf_store *store, uint64_t duration)
     session->expires = duration == NEVER ? NEVER : clock_now() + duration;
 }
 
+static bool is_better(const struct replica *a, const struct replica *b)
+{
+    return a->tier != b->tier ? a->tier < b->tier : a->rank < b->rank;
+}
+
 static void add_replica(struct holding *holding, uint64_t size, struct stamp stamp,
                         struct replica replica)
 {
@@ -37,7 +42,7 @@ static void add_replica(struct holding *holding, uint64_t size, struct stamp sta
         holding->count = 0;
     }
     uint32_t at = holding->count++;
-    for (; at && holding->replicas[at - 1].tier > replica.tier; at--)
+    for (; at && is_better(&replica, &holding->replicas[at - 1]); at--)
         holding->replicas[at] = holding->replicas[at - 1];
     holding->replicas[at] = replica;
 }
@@ -68,7 +73,7 @@ static int look_here(struct session *session, const struct batch *batch, size_t 
         if (findings[i].found)
             add_replica(session_holding(session, base + i), findings[i].size, findings[i].stamp,
                         (struct replica){party, i, NO_EXTENTS,
-                                         findings[i].memory ? KVF_TIER_MEMORY : KVF_TIER_DISK});
+                                         findings[i].memory ? KVF_TIER_MEMORY : KVF_TIER_DISK, 0});
     if (lease)
         node_let_go(node, lease);
     free(findings);
@@ -94,8 +99,9 @@ static uint32_t get_extents(struct session *session, struct reader *reply, uint6
 }
 
 static void take_findings(struct session *session, struct batch *batch, size_t base,
-                          struct route *route, uint32_t *answers)
+                          const struct routes *routes, size_t seat, uint32_t *answers)
 {
+    struct route *route = &routes->seats[seat];
     struct exchange *exchange = &route->exchange;
     struct reader *reply = &exchange->reply;
     const uint32_t *items = ITEMS_OF(&route->items, uint32_t);
@@ -108,9 +114,11 @@ static void take_findings(struct session *session, struct batch *batch, size_t b
                 continue;
             uint64_t size = get_u64(reply);
             struct stamp stamp = get_stamp(reply);
-            struct replica replica = {party, slot, get_extents(session, reply, size),
-                                      place == PLACE_MEMORY ? KVF_TIER_REMOTE_MEMORY
-                                                            : KVF_TIER_REMOTE_DISK};
+            struct replica replica = {
+                party, slot, get_extents(session, reply, size),
+                place == PLACE_MEMORY ? KVF_TIER_REMOTE_MEMORY : KVF_TIER_REMOTE_DISK, 0};
+            while (routes->placements[items[slot]].seats[replica.rank] != seat)
+                replica.rank++;
             if (!reply->failed)
                 add_replica(session_holding(session, base + items[slot]), size, stamp, replica);
         }
@@ -192,7 +200,7 @@ static int look_everywhere(struct session *session, struct batch *batch, struct 
     ask_nodes(session, batch, routes);
     for (size_t seat = 0; seat < routes_count(routes); seat++)
         if (routes->seats[seat].items.size)
-            take_findings(session, batch, base, &routes->seats[seat], answers);
+            take_findings(session, batch, base, routes, seat, answers);
     judge(session, batch, base, routes, answers);
     return 0;
 }

@@ -30,7 +30,7 @@ void policy_admit(const struct policy *policy, struct resident *resident, uint64
     const struct ghost *ghost = &policy->ghosts[hash % policy->ghost_count];
     bool recent = ghost->hash == hash && policy->evicted - ghost->evicted < policy->capacity;
     resident->size = size;
-    resident->heat = recent ? WARM : COLD;
+    resident->heat = recent ? HOT : COLD;
 }
 
 void policy_allow(struct policy *policy, struct resident *resident, bool evictable)
@@ -54,18 +54,18 @@ uint64_t policy_evictable(const struct policy *policy)
     return policy->bytes[COLD] + policy->bytes[WARM] + policy->bytes[HOT];
 }
 
-struct resident *policy_victim(const struct policy *policy)
+struct resident *policy_victim(const struct policy *policy, uint64_t arriving)
 {
     const struct list *chosen = NULL;
     for (int heat = 0; heat < HEATS; heat++) {
-        const struct list *queue = &policy->queues[heat];
-        if (list_empty(queue))
-            continue;
-        if (policy->bytes[heat] > policy->capacity / SHARES)
-            return CONTAINER_OF(queue->next, struct resident, node);
-        chosen = chosen ? chosen : queue;
+        uint64_t bytes = policy->bytes[heat] + (heat == COLD ? arriving : 0);
+        bool over = bytes > policy->capacity / SHARES;
+        if (over || (!chosen && (bytes || !list_empty(&policy->queues[heat]))))
+            chosen = &policy->queues[heat];
+        if (over)
+            break;
     }
-    return chosen ? CONTAINER_OF(chosen->next, struct resident, node) : NULL;
+    return chosen && !list_empty(chosen) ? CONTAINER_OF(chosen->next, struct resident, node) : NULL;
 }
 
 void policy_evict(struct policy *policy, struct resident *resident, uint64_t hash)

@@ -19,7 +19,7 @@ struct policy {
     uint64_t capacity;
     struct list queues[HEATS];
     uint64_t bytes[HEATS];
-    /* What was evicted lately comes back warm, or a new working set could never displace an old. */
+    /* What was evicted lately comes back hot, or a new working set could never displace an old. */
     struct ghost *ghosts;
     size_t ghost_count;
     uint64_t evicted; /* bytes so far */
@@ -37,6 +37,7 @@ void policy_allow(struct policy *policy, struct resident *resident, bool evictab
 void policy_use(struct resident *resident);
 
 uint64_t policy_evictable(const struct policy *policy);
-/* NULL if every resident must stay. */
-struct resident *policy_victim(const struct policy *policy);
+/* `arriving` is the bytes of cold values that will soon be evictable. NULL if it is their turn, or
+ * if every resident must stay. */
+struct resident *policy_victim(const struct policy *policy, uint64_t arriving);
 void policy_evict(struct policy *policy, struct resident *resident, uint64_t hash);

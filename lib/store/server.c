@@ -24,7 +24,7 @@ static void discard_uploads(struct server *server, uint64_t now, const uint64_t 
     pthread_mutex_unlock(&server->lock);
 }
 
-static void forget_peer(struct server *server, uint64_t peer)
+void server_forget_peer(struct server *server, uint64_t peer)
 {
     node_release_all(server->node, peer);
     discard_uploads(server, 0, &peer);
@@ -40,7 +40,7 @@ static void see_off(struct server *server, uint64_t peer)
     pthread_mutex_lock(&server->lock);
     server->gone[server->gone_count++ % COUNT_OF(server->gone)] = peer;
     pthread_mutex_unlock(&server->lock);
-    forget_peer(server, peer);
+    server_forget_peer(server, peer);
 }
 
 static bool has_gone(struct server *server, uint64_t peer)
@@ -88,7 +88,7 @@ static void answer(struct server *server, const kvf_request *request)
     buffer_free(&reply);
     /* Another thread may have seen the link's end before this request made its lease. */
     if (has_gone(server, request->peer))
-        forget_peer(server, request->peer);
+        server_forget_peer(server, request->peer);
 }
 
 static void *run(void *argument)

@@ -51,3 +51,5 @@ struct visit {
 
 /* Appends the fields of the reply, or returns why there are none. */
 int serve_verb(struct visit *visit, uint8_t verb, struct reason *reason);
+/* Ends the peer's leases, stages and uploads. */
+void server_forget_peer(struct server *server, uint64_t peer);

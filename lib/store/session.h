@@ -15,6 +15,7 @@ struct replica {
     uint32_t party, slot;
     uint32_t extents; /* in the session's, by words; NO_EXTENTS to read through a stage */
     uint16_t tier;
+    uint16_t rank; /* of its node for this key; among equals it spreads the reads */
 };
 
 /* What was found of one key: the replicas with the latest stamp. */

@@ -150,7 +150,7 @@ static void promote(struct node *node, struct batch *batch)
         list_remove(&value->chore);
         if (value->memory || memory_take(node, value, &memory, &ignored))
             continue;
-        value->in_memory.heat = WARM;
+        policy_use(&value->in_memory);
         value_lease(node, value);
         add(batch, value, memory);
     }

@@ -1,0 +1,109 @@
+"""Values that tell who they are, and the processes that the store's tests start."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+def value_of(name, size):
+    return random.Random(repr(name)).randbytes(size)
+
+
+def version(step):
+    """What a writer puts at this step, or None where it removes."""
+    return None if step % 7 == 0 else value_of(step, step * 7919 % (260 * KIB))
+
+
+def eventually(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "it never came true"
+        time.sleep(0.01)
+
+
+def python(script, *arguments, **options):
+    """Starts a script that can import this module."""
+    paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def end(process):
+    process.kill()
+    process.communicate()
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+COMMAND = [sys.executable, "-m", "kvferry", "store"]
+
+
+class Node:
+    """`kvferry store serve`, which prints its address once it serves."""
+
+    def __init__(self, *arguments):
+        self.process = subprocess.Popen(
+            [*COMMAND, "serve", "--json", "--memory=16M", *map(str, arguments)],
+            stdout=subprocess.PIPE,
+        )
+        self._address = None
+
+    @property
+    def address(self):
+        self._address = self._address or json.loads(self.process.stdout.readline())["address"]
+        return self._address
+
+    def close(self):
+        if self.process.returncode is None:
+            end(self.process)
+        self.process.stdout.close()
+
+
+class Redis:
+    def __init__(self, program, folder, *arguments):
+        # Bound but not listening, this keeps the port ours while the server is down.
+        self._holder = socket.socket()
+        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._holder.bind(("127.0.0.1", 0))
+        self._port = self._holder.getsockname()[1]
+        self.address = f"127.0.0.1:{self._port}"
+        self._command = [program, "--bind", "127.0.0.1", "--port", str(self._port)]
+        self._command += ["--save", "", "--dir", str(folder), *arguments]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE)
+        assert any(b"Ready to accept" in line for line in self.process.stdout)
+
+    def stop(self):
+        if self.process.returncode is None:
+            end(self.process)
+
+    def ask(self, command):
+        """The first line of the reply."""
+        with socket.create_connection(("127.0.0.1", self._port)) as connection:
+            connection.sendall(command.encode() + b"\r\n")
+            with connection.makefile() as reply:
+                return reply.readline().strip()
+
+    def close(self):
+        self.stop()
+        self._holder.close()

@@ -1,0 +1,11 @@
+#include "store/cases.h"
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("store");
+    suite_add_tcase(suite, space_cases());
+    suite_add_tcase(suite, file_cases());
+    suite_add_tcase(suite, model_cases());
+    suite_add_tcase(suite, scarcity_cases());
+    return suite;
+}
