@@ -78,12 +78,9 @@ static void fail(struct node *node, struct value *value, int code, const char *t
     node->stats.write_errors++;
     value->state = VALUE_FAILED;
     list_append(&node->failed, &value->chore);
-    if (value->memory) {
+    /* A value that went straight to disk lacks only its cells, and has no other copy. */
+    if (value->memory)
         value_drop_record(node, &value->record);
-    } else {
-        node->lost = true;
-        index_remove(node, value);
-    }
 }
 
 static void collect_dirty(struct node *node, struct batch *batch)

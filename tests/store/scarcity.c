@@ -34,10 +34,18 @@ void *__wrap_realloc(void *old, size_t size)
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
+/* Check's own assertions allocate even when they hold. */
+#define EXPECT(promise)                                                                            \
+    do {                                                                                           \
+        if (!(promise)) {                                                                          \
+            countdown = -1;                                                                        \
+            ck_abort_msg("%s: %s", #promise, kvf_last_error());                                    \
+        }                                                                                          \
+    } while (0)
+
 static bool went_well(int result)
 {
-    if (result && result != KVF_ERR_NO_MEMORY)
-        ck_abort_msg("error %d: %s", result, kvf_last_error());
+    EXPECT(!result || result == KVF_ERR_NO_MEMORY);
     return !result;
 }
 
@@ -54,11 +62,11 @@ static void read_in_a_session(kvf_store *store, uint8_t *bytes)
     buffer.size = result.size;
     if (went_well(result.error) &&
         went_well(kvf_session_read(store, session, &item, 1, &result, NULL, &job))) {
-        ck_assert_int_ge(kvf_job_wait(store, job, -1), 0);
-        ck_assert(!went_well(result.error) || version_of(bytes, buffer.size) == 1);
-        OK(kvf_job_close(store, job));
+        EXPECT(kvf_job_wait(store, job, -1) >= 0);
+        EXPECT(!went_well(result.error) || version_of(bytes, buffer.size) == 1);
+        EXPECT(!kvf_job_close(store, job));
     }
-    OK(kvf_session_close(store, session));
+    EXPECT(!kvf_session_close(store, session));
 }
 
 static void use(kvf_store *store)
@@ -68,7 +76,7 @@ static void use(kvf_store *store)
     for (uint64_t version = 2; version < 4; version++)
         if (went_well(put_one(store, "new", bytes, version_fill(version, bytes))) &&
             went_well(get_one(store, "new", bytes, sizeof bytes, &size)))
-            ck_assert_uint_eq(version_of(bytes, size), version);
+            EXPECT(version_of(bytes, size) == version);
     went_well(kvf_store_flush(store, NULL, NULL));
     read_in_a_session(store, bytes);
     int result = remove_one(store, "new");
