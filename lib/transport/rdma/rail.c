@@ -313,10 +313,8 @@ bool rail_rest(struct rail *rail)
 {
     if (!rail_is_busy(rail))
         return true;
-    if (ibv_req_notify_cq(rail->queues->cq, 0))
-        bundle_wake_at(rail->bundle, clock_now() + MILLISECOND);
-    /* A completion that came before that rings no bell. */
-    return !reap(rail);
+    /* A completion that came before this rings no bell. */
+    return !ibv_req_notify_cq(rail->queues->cq, 0) && !reap(rail);
 }
 
 /* ---- Coming up ---- */
