@@ -384,7 +384,7 @@ START_TEST(a_write_is_not_repeated_while_its_first_copy_could_still_land)
 {
     struct rig *rig = connected_with_timeout(1);
     swallow_packets(1);
-    struct trip *write = rig_copy(rig, MOVE_WRITE, RECEIVER, MIB, 64 * KIB);
+    struct trip *write = rig_copy(rig, MOVE_WRITE, RECEIVER, 2 * MIB, 64 * KIB);
     rig->ends[SENDER].frozen = true;
     while (!rig_counter(rig, RECEIVER, "rdma_requests_repeated"))
         rig_step(rig);

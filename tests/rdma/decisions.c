@@ -202,8 +202,10 @@ START_TEST(a_short_transfer_is_split_among_idle_rails)
 {
     struct rail_load rails[] = {idle_rail(0, 0), idle_rail(1, 1), idle_rail(2, 2), idle_rail(3, 3)};
     uint64_t size;
-    ck_assert_int_eq(rails_pick(rails, 4, 0xf, MIB, 6, &size), 2);
-    ck_assert_uint_eq(size, MIB / 4);
+    ck_assert_int_eq(rails_pick(rails, 4, 0xf, 5 * MIB, 6, &size), 2);
+    ck_assert_uint_eq(size, 5 * MIB / 4);
+    ck_assert_int_eq(rails_pick(rails, 4, 0xf, MIB, 7, &size), 3);
+    ck_assert_uint_eq(size, MIB);
     rails[2].has_slots = false;
     ck_assert_int_eq(rails_pick(rails, 4, 0x4, MIB, 0, &size), -1);
 }

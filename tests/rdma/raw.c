@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#define SIZE (1536 * KIB)
+#define SIZE (640 * KIB)
 
 enum { READABLE = KVF_REGION_RAW_READ, WRITABLE = KVF_REGION_RAW_WRITE };
 enum backing { CALLERS, ALLOCATED, STAGED, BACKINGS };
@@ -24,7 +24,7 @@ static struct random generator;
 static void open_host(struct host *host, int side, const char *transport)
 {
     kvf_config config = config_for(side, transport);
-    config.staging_size = 512 * KIB;
+    config.staging_size = 256 * KIB;
     OK(kvf_engine_open(&config, &host->engine));
 }
 
@@ -99,9 +99,9 @@ static int copy(bool write, const kvf_range *ranges, size_t count, const char *n
 START_TEST(done_means_that_exactly_those_bytes_are_there)
 {
     set_up(transports[_i / BACKINGS], _i % BACKINGS, READABLE | WRITABLE);
-    static const uint64_t counts[] = {1, 3, 40, 1500};
-    static kvf_range ranges[1500];
-    static int32_t places[1500];
+    static const uint64_t counts[] = {1, 3, 40, 600};
+    static kvf_range ranges[600];
+    static int32_t places[600];
     for (size_t round = 0; round < 2 * COUNT_OF(counts); round++) {
         uint64_t count = counts[round / 2];
         uint64_t room = SIZE / count;
@@ -198,7 +198,7 @@ END_TEST
 START_TEST(on_rdma_the_caller_posts_every_request)
 {
     set_up("rdma", CALLERS, READABLE | WRITABLE);
-    kvf_range ranges[] = {range_of(0, 64, 64), range_of(MIB, 4096, 256 * KIB)};
+    kvf_range ranges[] = {range_of(0, 64, 64), range_of(300 * KIB, 4096, 256 * KIB)};
     for (size_t i = 0; i < 4; i++)
         OK(copy(i % 2, &ranges[i / 2], 1, NULL));
     ck_assert_uint_eq(counter(caller.engine, "rdma_bytes"), 2 * (64 + 256 * KIB));

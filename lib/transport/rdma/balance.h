@@ -27,8 +27,8 @@ struct affinity {
 /* The rails that are up and have the most ends at a nearest port. The others are spares. */
 uint64_t rails_nearest(const struct rail_load *rails, size_t count, struct affinity affinity);
 
-/* The rail of a set that has the fewest bytes in flight, and how many of the `queued` bytes it
- * should take; or -1 if they had better wait. Ties go round with `turn`. */
+/* The rail of a set that has the fewest bytes in flight, and the most of the `queued` bytes
+ * that it should take; or -1 if they had better wait. Ties go round with `turn`. */
 int rails_pick(const struct rail_load *rails, size_t count, uint64_t set, uint64_t queued,
                uint32_t turn, uint64_t *size);
 

@@ -40,7 +40,6 @@ static void end_job(struct bundle *bundle, struct job *job)
     if (!job->write && job->position && !memory_is_host(memory, job->walk, TARGET) &&
         memory_flush(memory, &reason) && !move->result.code)
         move->result = reason;
-    move->data = NULL;
     free(job);
     channel_end_move(bundle->channel, move);
 }

@@ -295,7 +295,7 @@ static void cancel_move(struct channel *channel, struct move *move)
 {
     if (is_packed(move))
         packed_cancel(channel->data, move);
-    else if (move->data)
+    else
         job_stop(channel->data, move->data);
 }
 

@@ -24,7 +24,7 @@ struct rdma {
     char *gid_setting;
     struct queue_settings settings;
     uint32_t pair_count;
-    struct region beacon; /* zeros for a peer's probes to read, and then where ours land */
+    struct region beacon; /* what a peer's probes read, and where ours land */
     struct errands errands;
     struct watch errand_bell;
     struct device_watch watches[PORT_LIMIT];
