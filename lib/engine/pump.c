@@ -3,6 +3,7 @@
 #include "engine/connection.h"
 #include "system/clock.h"
 #include "system/thread.h"
+#include "transport/shm.h"
 
 #include <sched.h>
 
@@ -17,6 +18,7 @@
 #define SPIN (50 * MICROSECOND)
 /* How long the thread stands back after a caller has driven, expecting it to come again. */
 #define STAND_BACK MILLISECOND
+#define CORE_CHANGE_SPACING (2 * MILLISECOND)
 #define GPU_POLL (20 * MICROSECOND)
 /* In `sleep_until`: the bell was rung for the thread, which has not yet shown that it heard. */
 #define RUNG 1
@@ -152,11 +154,27 @@ static void call_thread_back(kvf_engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
+/* Two threads that wake each other may be put on one core, and since they then run in turn, the
+ * kernel sees no cause to part them. The sender leaves, by giving up that core for an instant. */
+static bool leave_shared_core(kvf_engine *engine)
+{
+    cpu_set_t allowed, others;
+    bool shared = false;
+    LIST_EACH (struct wire, wire, &engine->pump.waiting, waiting)
+        shared |= shm_holds_up_peer(&wire->channel);
+    if (!shared || sched_getaffinity(0, sizeof allowed, &allowed))
+        return false;
+    others = allowed;
+    CPU_CLR((size_t)sched_getcpu(), &others);
+    return !sched_setaffinity(0, sizeof others, &others) &&
+           !sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *run_thread(void *argument)
 {
     kvf_engine *engine = argument;
     struct pump *pump = &engine->pump;
-    uint64_t busy_at = 0;
+    uint64_t busy_at = 0, moved_at = 0;
     for (;;) {
         pump_take(engine);
         pump->sleep_until = 0;
@@ -174,6 +192,8 @@ static void *run_thread(void *argument)
             break;
         if (busy)
             busy_at = now;
+        else if (now > moved_at + CORE_CHANGE_SPACING && leave_shared_core(engine))
+            busy_at = moved_at = clock_now();
         uint64_t until = busy || (expecting && now < busy_at + SPIN) ? 0 : rest(engine);
         pump->sleep_until = until;
         pthread_mutex_unlock(&pump->lock);

@@ -49,6 +49,7 @@ struct staging {
     char *base;
     uint64_t size;
     void *memory_data; /* NULL at first */
+    bool distant;      /* its reader shares no cache with us, so the CPU gathers around the cache */
 };
 
 /* Call it before unmapping the staging, when no copy uses it. */

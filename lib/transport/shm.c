@@ -3,9 +3,13 @@
 #include "transport/shm.h"
 
 #include "base/text.h"
+#include "system/clock.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define LEAST_TIMED_FRAME (64 * KIB)
 
 static int shm_start(struct transport_host *host, struct transport **transport,
                      struct reason *reason)
@@ -140,28 +144,54 @@ static void refuse_counter(struct shm *shm, const char *verb, uint64_t count)
     channel_fail(shm->channel, &reason);
 }
 
+static uint32_t cost_since(uint64_t start, uint64_t size)
+{
+    return (uint32_t)min_u64((clock_now() - start) * MIB / size, UINT32_MAX);
+}
+
+/* A checksum reads the frame back, so then it must stay in the cache. */
+static void tune(struct shm *shm, uint64_t start, uint64_t size)
+{
+    if (size < LEAST_TIMED_FRAME || shm->channel->checksum)
+        return;
+    uint64_t theirs = atomic_load_explicit(&shm->theirs->scatter_cost, memory_order_relaxed);
+    tuner_note(&shm->tuner, theirs + cost_since(start, size));
+    shm->out.distant = shm->tuner.streaming;
+}
+
+/* Returns the bytes that it published. */
+static uint64_t publish_frames(struct shm *shm, uint64_t start)
+{
+    struct frame_header header;
+    uint64_t size = 0;
+    while (outflow_next(shm->outflow, &header)) {
+        shm->ours->headers[shm->published++ % FLOW_FRAMES] = header;
+        size += header.size;
+    }
+    tune(shm, start, size);
+    if (size)
+        tell(shm, &shm->ours->published, shm->published);
+    shm->transport->packed_bytes += size;
+    return size;
+}
+
 static bool send_frames(struct shm *shm, uint64_t budget)
 {
-    uint64_t consumed = atomic_load(&shm->theirs->consumed);
     bool worked = false;
-    if (outflow_release(shm->outflow, consumed - shm->released))
-        shm->released = consumed;
-    else if (!shm->channel->failure.code)
-        refuse_counter(shm, "taken", consumed);
     /* Frame by frame, so that the peer scatters one while we gather the next. */
     for (bool more = true; more;) {
+        uint64_t consumed = atomic_load(&shm->theirs->consumed);
+        if (outflow_release(shm->outflow, consumed - shm->released))
+            shm->released = consumed;
+        else if (!shm->channel->failure.code)
+            refuse_counter(shm, "taken", consumed);
         uint64_t one = budget && !shm->channel->failure.code;
-        uint64_t before = shm->published;
-        struct frame_header header;
+        uint64_t start = clock_now();
         more = outflow_progress(shm->outflow, &one);
         worked |= more;
-        while (outflow_next(shm->outflow, &header)) {
-            shm->ours->headers[shm->published++ % FLOW_FRAMES] = header;
-            shm->transport->packed_bytes += header.size;
-            budget -= min_u64(budget, header.size);
-        }
-        if (shm->published != before)
-            tell(shm, &shm->ours->published, shm->published);
+        uint64_t size = publish_frames(shm, start);
+        /* A GPU's gathers end later, and the size of the ring bounds how many may start. */
+        budget -= min_u64(budget, size);
     }
     return worked;
 }
@@ -191,8 +221,12 @@ static bool receive_frames(struct shm *shm, uint64_t budget)
         refuse_counter(shm, "sent", published);
     while (budget && shm->accepted != published) {
         struct frame_header header = read_header(shm);
+        uint64_t start = clock_now();
         if (!inflow_accept(shm->inflow, &header, &shm->in, header.offset))
             break;
+        if (header.size >= LEAST_TIMED_FRAME)
+            atomic_store_explicit(&shm->ours->scatter_cost, cost_since(start, header.size),
+                                  memory_order_relaxed);
         shm->accepted++;
         shm->transport->packed_bytes += header.size;
         budget -= min_u64(budget, header.size);
@@ -211,6 +245,9 @@ static enum pace shm_progress(struct channel *channel, uint64_t now, uint64_t bu
         shm_send_descriptors(shm);
     if (atomic_load_explicit(&shm->ours->resting, memory_order_relaxed))
         atomic_store_explicit(&shm->ours->resting, 0, memory_order_relaxed);
+    int core = sched_getcpu();
+    if (atomic_load_explicit(&shm->ours->core, memory_order_relaxed) != core)
+        atomic_store_explicit(&shm->ours->core, core, memory_order_relaxed);
 
     /* Each way of moving has the whole budget, so that none can starve another. */
     bool worked = shm->outflow && send_frames(shm, budget);
@@ -244,6 +281,13 @@ static bool shm_rest(struct channel *channel)
         return true;
     struct frame_header header = read_header(shm);
     return !inflow_admit(shm->inflow, &header) && !channel->failure.code;
+}
+
+bool shm_holds_up_peer(const struct channel *channel)
+{
+    const struct shm *shm = channel->transport->ops == &shm_transport ? channel->data : NULL;
+    return shm && shm->outflow && outflow_pushing(shm->outflow) &&
+           atomic_load_explicit(&shm->theirs->core, memory_order_relaxed) == sched_getcpu();
 }
 
 static void shm_report(const struct transport *transport, struct buffer *json)

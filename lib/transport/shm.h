@@ -5,6 +5,7 @@
 #pragma once
 
 #include "transport/flow.h"
+#include "transport/shm_tune.h"
 
 #include <stdatomic.h>
 
@@ -15,7 +16,9 @@
 struct lane {
     _Alignas(128) _Atomic uint64_t published; /* frames that it has put in `headers` */
     _Alignas(128) _Atomic uint64_t consumed;  /* frames of the other lane that it has done with */
+    _Atomic uint32_t scatter_cost;            /* of the latest large one: nanoseconds for a MiB */
     _Alignas(128) _Atomic uint32_t resting;   /* it wants the doorbell; the ringer clears this */
+    _Atomic int32_t core;                     /* that it last ran on */
     _Alignas(128) struct frame_header headers[FLOW_FRAMES];
 };
 
@@ -53,6 +56,7 @@ struct shm {
     uint64_t published, released; /* our frames */
     uint64_t accepted, consumed;  /* the peer's */
     uint64_t nudged;              /* `published` at the latest doorbell for a full ring */
+    struct tuner tuner;
 
     /* shm_share.c */
     struct descriptors outgoing, incoming;
@@ -63,6 +67,9 @@ struct shm {
     struct list reads;  /* with bytes that no slice covers yet */
     struct list slices; /* copies in flight */
 };
+
+/* Whether a push waits for room in the ring while the peer waits for this very core. */
+bool shm_holds_up_peer(const struct channel *channel);
 
 /* ---- shm_meet.c: the handshake, and messages on the socket ---- */
 

@@ -151,6 +151,29 @@ START_TEST(a_peer_that_scribbles_on_the_lanes_fails_the_channel)
     rig_close(&rig);
 }
 
+/* Runs a tuner against fixed costs with interruptions, and gives the percent that it streamed. */
+static uint64_t percent_streamed(struct tuner *tuner, uint64_t cached, uint64_t streamed)
+{
+    struct random random = {test_seed()};
+    uint64_t count = 0;
+    for (int frame = 0; frame < 5000; frame++) {
+        count += tuner->streaming;
+        tuner_note(tuner,
+                   (tuner->streaming ? streamed : cached) * (random_one_in(&random, 8) ? 50 : 1));
+    }
+    return count / 50;
+}
+
+START_TEST(the_ring_is_written_in_whichever_way_is_cheaper_at_the_time)
+{
+    struct tuner tuner = {0};
+    ck_assert_uint_le(percent_streamed(&tuner, 100, 150), 3);
+    ck_assert_uint_ge(percent_streamed(&tuner, 290, 100), 97);
+    ck_assert_uint_le(percent_streamed(&tuner, 100, 150), 3);
+    /* Nothing tells of this change, so only the regular trial finds it. */
+    ck_assert_uint_ge(percent_streamed(&tuner, 100, 50), 50);
+}
+
 /* ---- Direct reads ---- */
 
 static struct buffer export(struct rig *rig, struct region *region)
@@ -305,6 +328,7 @@ TCase *shm_tests(void)
     tcase_add_loop_test(tests, the_doorbell_rings_for_a_side_that_rests_and_for_no_other, 0, 2);
     tcase_add_test(tests, a_sender_that_rests_on_a_full_ring_wakes_the_receiver_and_is_woken);
     tcase_add_loop_test(tests, a_peer_that_scribbles_on_the_lanes_fails_the_channel, 0, 4);
+    tcase_add_test(tests, the_ring_is_written_in_whichever_way_is_cheaper_at_the_time);
     tcase_add_test(tests, reads_need_no_help_from_the_owner_and_take_turns);
     tcase_add_loop_test(tests, a_cancelled_read_writes_nothing_once_it_has_ended, 0, 3);
     tcase_add_test(tests, more_regions_than_the_socket_holds_share_one_read_only_mapping);
