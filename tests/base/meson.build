@@ -1,0 +1,1 @@
+check_tests += {'base': files('base.c')}

@@ -1,0 +1,13 @@
+#include "engine/rig.h"
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("engine");
+    suite_add_tcase(suite, room_tests());
+    suite_add_tcase(suite, verdict_tests());
+    suite_add_tcase(suite, raw_tests());
+    suite_add_tcase(suite, scene_tests());
+    suite_add_tcase(suite, guest_tests());
+    suite_add_tcase(suite, argument_tests());
+    return suite;
+}

@@ -1,0 +1,5 @@
+#pragma once
+
+#include "support/test.h"
+
+TCase *handshake_tests(void);
