@@ -97,7 +97,8 @@ def _their_get(client: Any, work: Workload) -> Contender:
 
 
 def _our_get(store: kvferry.Store, work: Workload) -> Contender:
-    store.put_batch(work.keys, work.source)
+    if store.count_leading(work.keys) < work.count:
+        store.put_batch(work.keys, work.source)
     return timed(lambda: store.get_batch_into(work.wanted, work.rows))
 
 

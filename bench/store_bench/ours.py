@@ -105,9 +105,14 @@ def disk(work: Workload, directory: str | None) -> dict[str, float]:
         command = ["fio", "--name=read", f"--filename={values}", "--readonly", "--rw=randread"]
         command += [f"--bs={min(work.size, WINDOW)}", f"--iodepth={DEPTH}", "--ioengine=io_uring"]
         command += ["--direct=1", "--offset=4096", f"--size={TOTAL}", "--output-format=json"]
+        # fio is quickest with its buffers on huge pages, as ours are, and registered.
+        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        tuned = [*command, "--fixedbufs", "--registerfiles"]
+        if subprocess.run(tuned, capture_output=True, check=False).returncode == 0:
+            command = tuned
 
         def fio() -> float:
-            job = json.loads(subprocess.check_output(command))["jobs"][0]
+            job = json.loads(subprocess.check_output(command, env=environment))["jobs"][0]
             return TOTAL / float(job["read"]["bw_bytes"])
 
         return work.race({**gets(store, work), "fio": fio})

@@ -96,7 +96,7 @@ def test_pages_go_by_span_into_another_page_size(reach, stack, tmp_path, tier):
     target = np.zeros((3, 8, 2, 8, 32), np.uint16).transpose(0, 1, 3, 2, 4)
     engine.register(engine_over(target))
     pages = [7, 1, 4, 0]
-    layer_size = store.span_size(Span(pages, range(30), layers=range(1)))
+    layer_size = engine.span_bytes(Span(pages, range(30), layers=range(1)))
     with store.session(["k"]) as session:
         assert session.tiers == {"k": tier}
         for layer in (2, 0):

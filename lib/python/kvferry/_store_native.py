@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int, c_size_t, c_void_p
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
+from itertools import accumulate
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from ._arguments import Options, blob, seconds, unsigned
@@ -34,6 +36,7 @@ _BUFFER_WORDS = 5
 _OPTIONS = struct.Struct("IIddPPP")
 _RESULT = struct.Struct("QiHH")
 
+_format_of, _size_of = attrgetter("format"), attrgetter("nbytes")
 _bytes_address = _python_function("PyBytes_AsString", c_void_p, ctypes.py_object)
 _new_bytes = _python_function(
     "PyBytes_FromStringAndSize", ctypes.py_object, c_void_p, ctypes.c_ssize_t
@@ -109,7 +112,6 @@ def library() -> Library:
         ) from error
     for function, prototype in _PROTOTYPES.items():
         loaded.declare(function, *prototype)
-    lib.declare("kvf_span_bytes", c_int, c_void_p, c_char_p, c_size_t, POINTER(u64))
     return loaded
 
 
@@ -127,6 +129,13 @@ def key_list(keys: Iterable[Key]) -> list[Key]:
     if isinstance(keys, (bytes, str)):
         raise TypeError(f"keys is one {type(keys).__name__}; expected a list of keys")
     return list(keys)
+
+
+def _encode(keys: list[Any]) -> list[bytes]:
+    kinds = set(map(type, keys))
+    if kinds == {str}:
+        return list(map(str.encode, keys))
+    return keys if kinds == {bytes} else [blob("a key", key) for key in keys]
 
 
 class Batch:
@@ -152,24 +161,34 @@ class Batch:
         self._gpus: set[Any] = set()
         self._regions: list[Region] = []
         count = len(self.keys)
-        names = [key if type(key) is bytes else blob("a key", key) for key in self.keys]
+        names = _encode(self.keys)
         self._names = b"".join(names)
         self._words: list[int] = []
-        counts = [0] * count if values is None else [self._add_all(v, ranged) for v in values]
+        counts = self._add_values(values, ranged)
         if len(counts) != count:
             raise InvalidError(f"there are {count} keys and {len(counts)} values")
         self._buffers = array("Q", self._words)
-        items: list[int] = []
-        name_at, buffer_at = _bytes_address(self._names), self._buffers.buffer_info()[0]
-        for size, buffers in zip(map(len, names), counts):
-            items += (name_at, size, buffer_at, buffers)
-            name_at += size
-            buffer_at += 8 * _BUFFER_WORDS * buffers
+        sizes = list(map(len, names))
+        steps = map((8 * _BUFFER_WORDS).__mul__, counts)
+        items = [0] * (4 * count)
+        items[0::4] = list(accumulate(sizes, initial=_bytes_address(self._names)))[:-1]
+        items[1::4] = sizes
+        items[2::4] = list(accumulate(steps, initial=self._buffers.buffer_info()[0]))[:-1]
+        items[3::4] = counts
         self._items = array("Q", items)
         self._results = array("B", bytes(_RESULT.size * count))
         # Few are ever written, and a mapping takes no memory for the rest.
         size = MESSAGE_SIZE * max(count, 1)
         self._messages = bytearray(size) if count <= 128 else mmap.mmap(-1, size)
+
+    def _add_values(self, values: Iterable[Any] | None, ranged: bool) -> list[int]:
+        """Gives how many buffers each has."""
+        if values is None:
+            return [0] * len(self.keys)
+        listed = list(values)
+        if ranged or not self._add_plain(listed, 0):
+            return [self._add_all(value, ranged) for value in listed]
+        return [1] * len(listed)
 
     def _add_all(self, value: Any, ranged: bool) -> int:
         if ranged:
@@ -180,8 +199,9 @@ class Batch:
         if type(value) is not list and type(value) is not tuple:
             self._add(value, 0)
             return 1
-        for buffer in value:
-            self._add(buffer, 0)
+        if not self._add_plain(value, 0):
+            for buffer in value:
+                self._add(buffer, 0)
         return len(value)
 
     def _add(self, buffer: Any, offset: int) -> None:
@@ -197,7 +217,7 @@ class Batch:
             self._words += (_bytes_address(buffer), len(buffer), 0, offset, 0)
         elif isinstance(buffer, Span):
             self._add_span(buffer, offset)
-        elif not self._add_plain(buffer, offset):
+        elif not self._add_plain([buffer], offset):
             view = contiguous(buffer, writable=self._writable)
             self._held.append(view)
             self._words += (view.address, extent(view), 0, offset, 0 if view.gpu is None else _GPU)
@@ -205,17 +225,23 @@ class Batch:
                 self._gpus.add(view.gpu)
                 self._gpu_views.append(view)
 
-    def _add_plain(self, buffer: Any, offset: int) -> bool:
-        """Writable, contiguous host memory, which needs no View and is several times quicker."""
+    def _add_plain(self, buffers: Sequence[Any], offset: int) -> bool:
+        """Adds all or none. Writable, contiguous host memory needs no View, and no loop in Python,
+        which would take as long as copying a small value."""
+        if buffers and isinstance(buffers[0], (bytes, list, tuple)):
+            return False
         try:
-            memory = memoryview(buffer)
-            address = ctypes.addressof(c_char.from_buffer(memory))
+            memories = list(map(memoryview, buffers))
+            addresses = list(map(ctypes.addressof, map(c_char.from_buffer, memories)))
         except (TypeError, ValueError, BufferError):
             return False
-        if "O" in memory.format:
+        if any("O" in kind for kind in set(map(_format_of, memories))):
             return False
-        self._held.append(memory)
-        self._words += (address, memory.nbytes, 0, offset, 0)
+        words = [0, 0, 0, offset, 0] * len(memories)
+        words[0::_BUFFER_WORDS] = addresses
+        words[1::_BUFFER_WORDS] = map(_size_of, memories)
+        self._held.append(memories)
+        self._words += words
         return True
 
     def _add_span(self, span: Span, offset: int) -> None:

@@ -27,8 +27,7 @@ from ._errors import (
     InvalidError,
     MissingError,
 )
-from ._native import Owned, check, failure, lib, read_text, wait_in_slices
-from ._spans import Span
+from ._native import Owned, check, failure, read_text, wait_in_slices
 from ._store_native import (
     MAX_LEASE,
     SERVE,
@@ -273,14 +272,6 @@ class Store:
         job = Job[None](self, None, lambda _: None)
         check(self._calls.kvf_store_flush(self._handle.pointer, plain_options(timeout), job._id))
         return job
-
-    def span_size(self, span: Span) -> int:
-        """The bytes that a span takes in a value."""
-        if self.engine is None:
-            raise InvalidError("spans need a store with an engine")
-        size = ctypes.c_uint64()
-        check(lib.kvf_span_bytes(self.engine._core.handle, span._packed, 1, size))
-        return size.value
 
     def stats(self, node: str | None = None) -> dict[str, int]:
         """The counters of this store, or of the node with that address."""
