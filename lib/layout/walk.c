@@ -194,28 +194,57 @@ static inline void cursor_advance(struct cursor *cursor, uint32_t rows)
     }
 }
 
-/* Lists the rest of a strip. Returns false if the list is full or has reached its end. */
-static bool list_strip(struct listing *shared, const struct walk *walk, const struct strip *strip)
+/* Where both sides have one page size, each page is a block like `last`, which was just listed.
+ * With short pages the listing costs as much as the copy, so this loop does nothing else.
+ * Lists up to `most` pages, and returns how many. */
+static __attribute__((noinline)) uint64_t list_pages(struct listing *listing, struct block last,
+                                                     struct cursor source, struct cursor target,
+                                                     uint64_t most)
 {
-    /* A copy that no block can alias stays in registers. */
-    struct listing listing = *shared;
+    struct block *next = listing->next;
+    const uint64_t bytes = last.size * last.count;
+    const uint64_t count = min_u64(min_u64(most, (uint64_t)(listing->limit - next)),
+                                   (listing->end - listing->position) / bytes);
+    const uint64_t source_step = source.page_step * bytes, target_step = target.page_step * bytes;
+    uint64_t from = last.offset[SOURCE], to = last.offset[TARGET];
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t from_end = from + source_step, to_end = to + target_step;
+        from = source.offset + source.page[i * source.page_step] * source.page_stride;
+        to = target.offset + target.page[i * target.page_step] * target.page_stride;
+        if (from == from_end && to == to_end && last.count == 1) {
+            next[-1].size += bytes;
+            continue;
+        }
+        *next = last;
+        next->offset[SOURCE] = from;
+        next->offset[TARGET] = to;
+        next++;
+    }
+    listing->next = next;
+    listing->position += count * bytes;
+    return count;
+}
+
+/* Lists the rest of a strip. Returns false if the list is full or has reached its end. */
+static bool list_strip(struct listing *listing, const struct walk *walk, const struct strip *strip)
+{
     const struct stretch stretch = strip_stretch(strip, &walk->cut);
-    uint64_t from = listing.position - stretch.position;
+    uint64_t from = listing->position - stretch.position;
     const struct tile tile = strip_tile(&walk->cut, stretch.rows, from / stretch.row_bytes);
-    struct cursor source = cursor_at(walk, strip, &stretch, &tile, SOURCE, listing.wants[SOURCE]);
-    struct cursor target = cursor_at(walk, strip, &stretch, &tile, TARGET, listing.wants[TARGET]);
+    struct cursor source = cursor_at(walk, strip, &stretch, &tile, SOURCE, listing->wants[SOURCE]);
+    struct cursor target = cursor_at(walk, strip, &stretch, &tile, TARGET, listing->wants[TARGET]);
     struct region *regions[2];
     struct nest nest = {0};
     bool going = true;
     for (int side = 0; side < 2; side++)
-        regions[side] = listing.wants[side] ? walk->side[side].regions[strip->region[side]] : NULL;
+        regions[side] = listing->wants[side] ? walk->side[side].regions[strip->region[side]] : NULL;
     from -= tile.first_row * stretch.row_bytes;
 
     for (uint64_t left = stretch.rows - tile.first_row; left && going; from = 0) {
         uint32_t rows = (uint32_t)min_u64(
             left, min_u64(source.rows_per_page - source.row, target.rows_per_page - target.row));
         if (rows != nest.rows)
-            build_nest(&nest, strip, rows, stretch.layers, shared->wants);
+            build_nest(&nest, strip, rows, stretch.layers, listing->wants);
         const struct block block = {
             .region = {regions[SOURCE], regions[TARGET]},
             .offset = {cursor_offset(&source), cursor_offset(&target)},
@@ -223,19 +252,20 @@ static bool list_strip(struct listing *shared, const struct walk *walk, const st
             .size = nest.size,
             .count = nest.loops[0].count,
         };
-        if (nest.depth <= 1 && !from && rows * stretch.row_bytes < listing.end - listing.position) {
-            going = list_block(&listing, &block);
-        } else {
-            const struct block origin = block;
-            *shared = listing;
-            going = list_tile(shared, &nest, &origin, from);
-            listing = *shared;
-        }
+        bool plain =
+            nest.depth <= 1 && !from && rows * stretch.row_bytes < listing->end - listing->position;
+        going = plain ? list_block(listing, &block) : list_tile(listing, &nest, &block, from);
         cursor_advance(&source, rows);
         cursor_advance(&target, rows);
         left -= rows;
+        if (plain && going && rows == source.rows_per_page && rows == target.rows_per_page) {
+            uint64_t pages = list_pages(listing, block, source, target, left / rows);
+            source.page += pages * source.page_step;
+            target.page += pages * target.page_step;
+            left -= pages * rows;
+            going = listing->position < listing->end;
+        }
     }
-    *shared = listing;
     return going;
 }
 

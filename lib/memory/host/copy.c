@@ -30,7 +30,7 @@ struct strided {
     uint64_t to_stride, from_stride, count;
 };
 
-static inline __attribute__((always_inline)) void copy_elements(struct strided runs, size_t size)
+INLINE void copy_elements(struct strided runs, size_t size)
 {
     for (uint64_t i = 0; i < runs.count; i++)
         memcpy(runs.piece.to + i * runs.to_stride, runs.piece.from + i * runs.from_stride, size);
@@ -61,7 +61,7 @@ static bool copy_if_elements(struct strided runs)
     }
 }
 
-static void add_runs(struct batch *batch, struct strided runs)
+INLINE void add_runs(struct batch *batch, struct strided runs)
 {
     if (runs.count > 1 && copy_if_elements(runs))
         return;
@@ -75,7 +75,7 @@ static void add_runs(struct batch *batch, struct strided runs)
 }
 
 /* A side that the copy does not walk is the staging, where runs lie end to end from `packed`. */
-static struct strided runs_of(const struct block *block, unsigned sides, char *packed)
+INLINE struct strided runs_of(const struct block *block, unsigned sides, char *packed)
 {
     struct strided runs = {{packed, packed, block->size}, block->size, block->size, block->count};
     if (sides & WALK_SOURCE) {
@@ -89,9 +89,30 @@ static struct strided runs_of(const struct block *block, unsigned sides, char *p
     return runs;
 }
 
+/* Returns where the staging's next byte is. */
+INLINE char *add_blocks(struct batch *batch, const struct block *blocks, size_t count,
+                        unsigned sides, char *packed)
+{
+    size_t filled = batch->count; /* in a register, where no store to a piece can change it */
+    for (const struct block *block = blocks; block < blocks + count; block++) {
+        struct strided runs = runs_of(block, sides, packed);
+        if (sides != WALK_BOTH)
+            packed += block->size * block->count;
+        if (runs.count == 1 && filled < COUNT_OF(batch->pieces)) {
+            batch->pieces[filled++] = runs.piece;
+            continue;
+        }
+        batch->count = filled;
+        add_runs(batch, runs);
+        filled = batch->count;
+    }
+    batch->count = filled;
+    return packed;
+}
+
 void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t skip, uint64_t size)
 {
-    struct block blocks[64];
+    struct block blocks[128];
     struct batch batch;
     batch.path = path;
     batch.kind = copy->kind;
@@ -104,11 +125,12 @@ void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t s
     uint64_t end = position + size;
     while (position < end) {
         size_t count = walk_blocks(copy->walk, sides, &position, end, blocks, COUNT_OF(blocks));
-        for (const struct block *block = blocks; block < blocks + count; block++) {
-            add_runs(&batch, runs_of(block, sides, packed));
-            if (packed)
-                packed += block->size * block->count;
-        }
+        if (sides == WALK_SOURCE)
+            packed = add_blocks(&batch, blocks, count, WALK_SOURCE, packed);
+        else if (sides == WALK_TARGET)
+            packed = add_blocks(&batch, blocks, count, WALK_TARGET, packed);
+        else
+            add_blocks(&batch, blocks, count, WALK_BOTH, NULL);
     }
     flush(&batch);
 }

@@ -3,6 +3,8 @@
 
 #include "memory/memory.h"
 
+#define INLINE static inline __attribute__((always_inline))
+
 struct piece {
     char *to;
     const char *from;

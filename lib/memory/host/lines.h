@@ -6,8 +6,6 @@
 
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline))
-
 #define LINE 64
 /* A CPU's own prefetcher starts afresh at each scattered run, and is up to speed only after a few
  * KiB. Asking for each line this far ahead, across runs, doubles the rate on short ones. */
@@ -71,7 +69,8 @@ INLINE void copy_piece(struct piece piece, struct lookahead *ahead, line_move *m
         copy_short(piece.to, piece.from, piece.size);
         return;
     }
-    copy_short(piece.to, piece.from, done);
+    if (done)
+        copy_short(piece.to, piece.from, done);
     for (; done + LINE <= piece.size; done += LINE) {
         look_further(ahead);
         move(piece.to + done, piece.from + done);
