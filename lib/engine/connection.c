@@ -74,6 +74,12 @@ static void seal_all(struct connection *connection, struct buffer *messages)
     empty(messages);
 }
 
+void connection_start_sealing(struct connection *connection)
+{
+    seal_all(connection, &connection->pending);
+    connection->handshake.sealed = true;
+}
+
 static void queue_channel_messages(struct connection *connection)
 {
     struct buffer *outbox = &connection->wire.channel.outbox;
@@ -148,7 +154,9 @@ static int hear(struct connection *connection, uint8_t *bytes, size_t size, stru
     if (connection->stage > STAGE_HELLO &&
         !handshake_unseal(&connection->handshake, bytes, &size)) {
         if (connection->stage > STAGE_INTRO)
-            return refuse(reason, KVF_ERR_AUTH, "a message was altered on its way");
+            return refuse(reason,
+                          connection->engine->settings.key.set ? KVF_ERR_AUTH : KVF_ERR_CHECKSUM,
+                          "a message was altered on its way");
         /* An empty message cannot be unsealed either, so the dialler draws the same conclusion. */
         put_u32(&connection->out, 0);
         return refuse(reason, KVF_ERR_AUTH, "the peer holds another key");

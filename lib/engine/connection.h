@@ -54,6 +54,8 @@ struct connection *connection_make(kvf_engine *engine, bool dialled);
 void connection_begin(struct connection *connection, int fd);
 void connection_read(struct connection *connection);
 void connection_say(struct connection *connection, const struct message *message);
+/* Seals every message after those said so far, even with no key. */
+void connection_start_sealing(struct connection *connection);
 void connection_want_flush(struct connection *connection);
 void connection_flush(struct connection *connection);
 /* Ends it. It is freed later, so the caller may still look at its stage. */

@@ -228,10 +228,13 @@ static int hear_intro(struct connection *connection, const struct message *messa
     connection->offered = message->index;
     connection->options |= message->flags;
     connection->stage = STAGE_TRANSPORT;
-    if (connection->dialled) {
+    if (connection->dialled)
         say_intro(connection);
+    /* A damaged message could misplace bytes whose own checksum is right. */
+    if (connection->options & INTRO_CHECKSUM)
+        connection_start_sealing(connection);
+    if (connection->dialled)
         return try_from(connection, 0, reason);
-    }
     struct address listening = connection->peer;
     address_set_port(&listening, (uint16_t)message->number);
     address_format(&listening, connection->name);

@@ -41,7 +41,7 @@ enum derived { DERIVED_CONTROL_KEY, DERIVED_TOKEN, DERIVED_PAYLOAD_KEY };
 void handshake_derive(const struct handshake *handshake, enum derived use, uint8_t attempt,
                       bool direction, uint8_t secret[SECRET_SIZE]);
 
-/* Appends one message, given without its length; encrypted and authenticated if there is a key. */
+/* Appends one message, given without its length; encrypted and authenticated if `sealed`. */
 void handshake_seal(struct handshake *handshake, struct reader message, struct buffer *buffer);
 /* Undoes that in place, and shortens *size. False if the message is not the peer's next. */
 bool handshake_unseal(struct handshake *handshake, uint8_t *bytes, size_t *size);
