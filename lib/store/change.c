@@ -5,14 +5,35 @@
 #include <stdlib.h>
 #include <string.h>
 
+void note_replicas(kvf_store *store, uint32_t replicas)
+{
+    pthread_mutex_lock(&store->lock);
+    if (!store->fewest_replicas || replicas < store->fewest_replicas)
+        store->fewest_replicas = replicas;
+    pthread_mutex_unlock(&store->lock);
+}
+
+/* Any one node that forgets a removal brings the key back. */
+static void note_removal(kvf_store *store, const struct exchange *exchange)
+{
+    cluster_note_change(store->cluster, exchange->member, exchange->incarnation);
+    note_replicas(store, 1);
+}
+
 static void take_removals(struct batch *batch, struct route *route)
 {
     struct exchange *exchange = &route->exchange;
     const uint32_t *items = ITEMS_OF(&route->items, uint32_t);
     size_t count = COUNT_IN(&route->items, uint32_t);
-    if (!exchange_receive(exchange, batch->deadline))
-        for (size_t i = 0; i < count; i++)
-            batch->results[items[i]].replicas += get_u8(&exchange->reply) != 0;
+    bool removed = false;
+    int result = exchange_receive(exchange, batch->deadline);
+    for (size_t i = 0; !result && i < count; i++)
+        if (get_u8(&exchange->reply)) {
+            batch->results[items[i]].replicas++;
+            removed = true;
+        }
+    if (removed)
+        note_removal(batch->store, exchange);
     for (size_t i = 0; i < count && exchange_check(exchange); i++)
         faults_set(&batch->faults, items[i], &exchange->failure);
 }
@@ -69,8 +90,12 @@ int run_clear(struct call *call, struct reason *reason)
     }
     for (size_t seat = 0; seat < count; seat++) {
         struct exchange *exchange = &routes.seats[seat].exchange;
-        if (exchange->member->group && exchange_receive(exchange, &call->deadline))
+        if (!exchange->member->group)
+            continue;
+        if (exchange_receive(exchange, &call->deadline))
             result = refuse(reason, exchange->failure.code, "%s", exchange->failure.text);
+        else
+            note_removal(store, exchange);
     }
     routes_destroy(&routes);
     return result;
@@ -116,19 +141,18 @@ static int judge_flushes(kvf_store *store, const struct remote_flush *remotes, s
         const struct exchange *exchange = remote->exchange;
         int code = exchange->failure.code;
         uint64_t none = 0;
-        if (code && code != KVF_ERR_LINK && remote->expected) {
-            result = refuse(reason, code, "%s", exchange->failure.text);
-            atomic_compare_exchange_strong(&exchange->member->unflushed, &none, remote->expected);
-        } else if (code && code != KVF_ERR_LINK && exchange->transfer) {
-            result = refuse(reason, code, "%s", exchange->failure.text);
-        } else {
-            losses += remote->expected && (code || exchange->incarnation != remote->expected);
+        bool gone = code == KVF_ERR_LINK || (code && !exchange->transfer && !remote->expected);
+        if (!code || gone) {
+            losses += remote->expected && (gone || exchange->incarnation != remote->expected);
+            continue;
         }
+        result = refuse(reason, code, "%s", exchange->failure.text);
+        atomic_compare_exchange_strong(&exchange->member->unflushed, &none, remote->expected);
     }
-    if (!result && losses && losses >= fewest_replicas)
+    if (losses && losses >= fewest_replicas)
         return refuse(
             reason, KVF_ERR_LINK,
-            "%u of the nodes went away before they had flushed, so recent puts may be lost",
+            "%u of the nodes went away before they had flushed, so recent changes may be lost",
             losses);
     return result;
 }

@@ -191,15 +191,6 @@ static void put_here(struct batch *batch, uint32_t item, struct stamp stamp)
         batch->results[item].replicas++;
 }
 
-static void note_replicas(kvf_store *store, uint32_t replicas)
-{
-    store->short_puts += replicas < store->replicas;
-    pthread_mutex_lock(&store->lock);
-    if (!store->fewest_replicas || replicas < store->fewest_replicas)
-        store->fewest_replicas = replicas;
-    pthread_mutex_unlock(&store->lock);
-}
-
 /* A store that is a node takes its own share. Any other keeps a copy of what its nodes took. */
 static void finish_in_cluster(struct batch *batch, const struct routes *routes, uint32_t item,
                               struct stamp stamp)
@@ -215,6 +206,7 @@ static void finish_in_cluster(struct batch *batch, const struct routes *routes, 
             faults_set(&batch->faults, item, &reason);
         return;
     }
+    store->short_puts += batch->results[item].replicas < store->replicas;
     note_replicas(store, batch->results[item].replicas);
     faults_reset(&batch->faults, item, 0);
     if (store->node && !store->server)

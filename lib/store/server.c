@@ -8,8 +8,6 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-#define IDLE_SECONDS 0.25
-
 /* Discards the uploads that are overdue at `now`, and those of a peer that has gone. */
 static void discard_uploads(struct server *server, uint64_t now, const uint64_t *peer)
 {
@@ -94,9 +92,13 @@ static void answer(struct server *server, const kvf_request *request)
 static void *run(void *argument)
 {
     struct server *server = argument;
-    while (!server->stopped) {
+    for (;;) {
         kvf_request request = {.struct_size = sizeof request};
-        int result = kvf_request_read(server->engine, &request, IDLE_SECONDS);
+        pthread_mutex_lock(&server->turn);
+        int result = server->stopped
+                         ? KVF_ERR_CLOSED
+                         : kvf_request_read(server->engine, &request, ns_to_seconds(GLANCE));
+        pthread_mutex_unlock(&server->turn);
         if (result < 0 && result != KVF_ERR_PENDING)
             break;
         if (result >= 0 && request.id)
@@ -120,6 +122,7 @@ int server_open(kvf_engine *engine, struct node *node, const char *arena, char *
     server->staging = staging;
     randombytes_buf(&server->incarnation, sizeof server->incarnation);
     server->incarnation |= 1;
+    pthread_mutex_init(&server->turn, NULL);
     pthread_mutex_init(&server->lock, NULL);
     list_init(&server->uploads);
     for (; server->thread_count < SERVER_THREADS; server->thread_count++)
@@ -138,6 +141,7 @@ void server_close(struct server *server)
     for (size_t i = 0; i < server->thread_count; i++)
         pthread_join(server->threads[i], NULL);
     discard_uploads(server, NEVER, NULL);
+    pthread_mutex_destroy(&server->turn);
     pthread_mutex_destroy(&server->lock);
     free(server);
 }

@@ -32,6 +32,7 @@ struct server {
     atomic_bool stopped;
     pthread_t threads[SERVER_THREADS];
     size_t thread_count;
+    pthread_mutex_t turn; /* one thread at a time waits for a request, so the others sleep on */
 
     pthread_mutex_t lock;
     struct stage stages[STAGES];

@@ -40,7 +40,7 @@ struct kvf_store {
     bool ended;
     struct reason last_flush;
     struct stamp stamp;
-    uint32_t fewest_replicas; /* that a put has had on nodes since the last flush, or 0 */
+    uint32_t fewest_replicas; /* see note_replicas(); 0 with no change since a flush */
     struct scratch scratch;   /* kept for the next call with spans */
     uint64_t last_handle;
     struct map sessions, jobs;
@@ -132,6 +132,8 @@ void jobs_free(kvf_store *store);
 
 int step_put(struct batch *batch, struct reason *reason);
 int step_remove(struct batch *batch, struct reason *reason);
+/* Tells the next flush that a change is lost if this many nodes are. */
+void note_replicas(kvf_store *store, uint32_t replicas);
 int run_clear(struct call *call, struct reason *reason);
 int run_flush(struct call *call, struct reason *reason);
 
