@@ -2,6 +2,7 @@
 #include "memory/host/copy.h"
 
 #include "memory/kind.h"
+#include "system/stream.h"
 
 #include <string.h>
 
@@ -133,4 +134,9 @@ void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t s
             add_blocks(&batch, blocks, count, WALK_BOTH, NULL);
     }
     flush(&batch);
+}
+
+void kvf_private_stream(void *to, const void *from, uint64_t size)
+{
+    copy_path_at(0)->copy(&(struct piece){to, from, size}, 1, COPY_DIRECT, true);
 }
