@@ -86,7 +86,7 @@ def random_prompt(seed, length):
 def story(subject, sentences=12):
     places = ["harbour", "market", "library", "orchard", "station", "bridge"]
     lines = [
-        f"On day {day}, the {subject} walked to the {places[day * 5 % 6]} and counted {day * 7} birds."
+        f"On day {day}, the {subject} walked to the {places[day * 5 % 6]} and saw {day * 7} birds."
         for day in range(1, sentences + 1)
     ]
     return " ".join(lines) + f" On day 3, the {subject} walked to the"

@@ -135,7 +135,8 @@ def expected(tmp_path_factory):
 
 class TestRealModel:
     @pytest.fixture(scope="class")
-    def pair(self, folder, expected):
+    @classmethod
+    def pair(cls, folder, expected):
         with start_pair(folder, REAL, [], ["--disaggregation-decode-enable-radix-cache"]) as pair:
             yield pair
 
