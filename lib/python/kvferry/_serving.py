@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ._engine import Engine, Group
+from ._engine import Engine
 from ._errors import AuthError, InvalidError
+from ._group import Group
 from ._layout import Layout
 
 SETTINGS_VARIABLE = "KVFERRY_SETTINGS"

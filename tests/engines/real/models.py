@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 REAL = os.environ.get("KVFERRY_TEST_MODEL")
 REAL_TOKEN_SIZE = 30 * 2 * 3 * 64  # elements of KV: layers, K and V, heads, head size
@@ -62,6 +63,12 @@ _TINY = {
 }
 
 
+class Answer(NamedTuple):
+    prompt_tokens: int
+    tokens: list[int]
+    logprobs: list[float]
+
+
 def make_tiny(kind, folder):
     import torch
     import transformers
@@ -77,6 +84,28 @@ def make_tiny(kind, folder):
     for path in Path(REAL).glob("tokenizer*"):
         shutil.copy(path, folder / kind)
     return folder / kind
+
+
+def greedy(model, prompts, count):
+    """Transformers' own answer to each prompt: its length, the new tokens and their logprobs."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL)
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    answers = {}
+    for name, prompt in prompts.items():
+        given = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        inputs, cache, tokens, logprobs = given, None, [], []
+        for _ in range(count):
+            with torch.no_grad():
+                output = network(torch.tensor([inputs]), past_key_values=cache, logits_to_keep=1)
+            logprob, token = output.logits[0, -1].log_softmax(0).max(0)
+            inputs, cache = [int(token)], output.past_key_values
+            tokens += inputs
+            logprobs.append(float(logprob))
+        answers[name] = Answer(len(given), tokens, logprobs)
+    return answers
 
 
 def random_prompt(seed, length):

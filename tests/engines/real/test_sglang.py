@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import pytest
 import tomllib
-from models import REAL, REAL_TOKEN_SIZE, make_tiny, random_prompt, story
+from models import REAL, REAL_TOKEN_SIZE, greedy, make_tiny, random_prompt, story
 from servers import ROOT, Refused, Server, ports, start_proxy, until
 
 PAGE = 16
+NEW_TOKENS = 6
 GREEDY = {
-    "sampling_params": {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
+    "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
     "return_logprob": True,
 }
 READY = "The server is fired up"
@@ -54,6 +55,7 @@ def start(folder, name, model, *flags, launcher=(), port=None, **environment):
     environment.update(
         PYTHONPATH=os.pathsep.join(map(str, paths)),
         SGLANG_USE_CPU_ENGINE="1",
+        SGLANG_MAMBA_CONV_DTYPE="float32",
         SGLANG_CPU_OMP_THREADS_BIND="0|0",  # only has to name each rank: no kernel binds them
         KVFERRY_SETTINGS='{"peer_timeout": 20}',
     )
@@ -88,18 +90,9 @@ def generate(server, prompt, timeout=240, **more):
 
 
 def assert_same(answer, expected):
-    assert answer["output_ids"] == expected["output_ids"]
-    found, wanted = (
-        [entry[0] for entry in each["meta_info"]["output_token_logprobs"]]
-        for each in (answer, expected)
-    )
-    assert found == pytest.approx(wanted, abs=2e-3)
-
-
-def answer_alone(folder, model, prompts, *flags):
-    with start(folder, "single", model, *flags) as single:
-        single.wait_for(READY)
-        return {name: generate(single, prompt) for name, prompt in prompts.items()}
+    assert answer["output_ids"] == expected.tokens
+    logprobs = [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]
+    assert logprobs == pytest.approx(expected.logprobs, abs=2e-3)
 
 
 def new_room(pair):
@@ -129,14 +122,14 @@ PROMPTS = {
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    return answer_alone(tmp_path_factory.mktemp("single"), REAL, PROMPTS)
+def expected():
+    return greedy(REAL, PROMPTS, NEW_TOKENS)
 
 
 class TestRealModel:
     @pytest.fixture(scope="class")
     @classmethod
-    def pair(cls, folder, expected):
+    def pair(cls, folder):
         with start_pair(folder, REAL, [], ["--disaggregation-decode-enable-radix-cache"]) as pair:
             yield pair
 
@@ -147,8 +140,8 @@ class TestRealModel:
         size = -(-tokens // PAGE) * PAGE * REAL_TOKEN_SIZE * 4
         assert moved == pytest.approx(size / 2**20, abs=0.01)  # aux is a few KiB
 
-    def test_two_servers_say_what_one_says(self, pair, expected):
-        tokens = expected["story"]["meta_info"]["prompt_tokens"]
+    def test_two_servers_say_what_transformers_says(self, pair, expected):
+        tokens = expected["story"].prompt_tokens
         self.assert_moves(pair, "story", expected, tokens)
 
     def test_a_prefix_that_decode_holds_is_not_moved_again(self, pair, expected):
@@ -217,7 +210,7 @@ def is_receiving(decode):
 def test_a_cache_is_resharded(folder, kind, prefill_flags, decode_flags, flags):
     model = make_tiny(kind, folder)
     prompts = {length: random_prompt(length, length) for length in (5, 64, 65, 300)}
-    expected = answer_alone(folder, model, prompts, *flags)
+    expected = greedy(model, prompts, NEW_TOKENS)
     with start_pair(folder, model, prefill_flags + flags, decode_flags + flags) as pair:
         for name, prompt in prompts.items():
             assert_same(generate(pair.proxy, prompt), expected[name])

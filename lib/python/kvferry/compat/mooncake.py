@@ -18,8 +18,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._engine import Engine, Group
+from .._engine import Engine
 from .._errors import ClosedError, Error, InvalidError, LinkError
+from .._group import Group
 from .._regions import Region
 from .._serving import Groups, open_engine, read_settings, split_address
 from .._transfers import State, Transfer

@@ -18,8 +18,8 @@ from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.environ import envs
 from sglang.srt.utils.network import get_local_ip_auto
 
-from .._engine import Group
 from .._errors import Error, InvalidError, LinkError
+from .._group import Group
 from .._layout import Layout
 from .._serving import (
     Groups,

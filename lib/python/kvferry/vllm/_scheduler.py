@@ -94,6 +94,9 @@ class Scheduler:
             request.max_tokens = 1
 
     def _add_decode(self, request: Any, ticket: Ticket) -> None:
+        if request.abort_immediately:  # stands for one that the API server refused
+            self.orders.declines.append(ticket)
+            return
         # In each case the room is left alone, because it may be another request's.
         if ticket.tag != _tag(request, ticket.tokens):
             raise InvalidError("its kv_transfer_params are those of another prompt")
