@@ -4,7 +4,6 @@ project('kvferry', 'c',
   meson_version: '>=0.61',
   default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'])
 
-fs = import('fs')
 cc = meson.get_compiler('c')
 add_project_arguments(
   '-D_GNU_SOURCE', '-DKVF_VERSION="@0@"'.format(meson.project_version()),
@@ -22,12 +21,7 @@ if get_option('python')
 endif
 
 subdir('lib')
-
-store_found = false
-if fs.exists('lib/store/meson.build')
-  subdir('lib/store')
-endif
-
+subdir('lib/store')
 subdir('lib/export')
 
 # A project that embeds kvferry wants the libraries alone.

@@ -4,12 +4,12 @@ subdir('support')
 check_tests = {}
 fuzz_targets = {}
 
-foreach area : ['base', 'system', 'layout', 'wire', 'room', 'memory', 'transport', 'rdma', 'cuda',
-                'engine', 'simulator', 'store', 'fuzz']
-  if fs.exists(area / 'meson.build') and (area != 'store' or store_found)
-    subdir(area)
-  endif
+foreach area : ['base', 'layout', 'wire', 'transport', 'rdma', 'cuda', 'engine', 'simulator']
+  subdir(area)
 endforeach
+if store_found
+  subdir('store')
+endif
 
 foreach name, test_sources : check_tests
   needs = name.startswith('store') ? [store_dep, test_dep] : [test_dep]

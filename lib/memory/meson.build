@@ -1,8 +1,6 @@
 sources += files('memory.c')
 
-if import('fs').exists('host/meson.build')
-  subdir('host')
-endif
+subdir('host')
 
 # Only the toolkit's compiler and headers are used: nothing links to CUDA.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))

@@ -122,7 +122,7 @@ class Group:
         stream: Any = None,
         event: Any = None,
     ) -> Transfer:
-        """Copies (local address, remote address, size) ranges to addresses[peer], as read() does."""
+        """Copies (local address, remote address, size) ranges to addresses[peer], like read()."""
         flags = MUST_EXIST * bool(must_exist) | PLAIN_MEMORY * bool(plain_memory)
         options = Options(flags, None, timeout, stream, event, self._core.raw_gpus, notice)
         return self._start_raw(lib.kvf_write, pack_ranges(ranges), peer, options)
