@@ -286,5 +286,5 @@ int call_proceed(struct call *call, kvf_job *job)
     struct reason reason;
     if (!job)
         return call_conclude(call, call_run(call, &reason), &reason);
-    return job_start(call, job, &reason) ? call_conclude(call, reason.code, &reason) : 0;
+    return job_launch(call, job, &reason) ? call_conclude(call, reason.code, &reason) : 0;
 }

@@ -66,7 +66,7 @@ static int ensure_thread(kvf_store *store, struct reason *reason)
     return 0;
 }
 
-int job_start(struct call *call, kvf_job *handle, struct reason *reason)
+int job_launch(struct call *call, kvf_job *handle, struct reason *reason)
 {
     kvf_store *store = call->store;
     struct job *job = malloc(sizeof *job);
