@@ -294,9 +294,9 @@ END_TEST
 START_TEST(a_rail_heals_after_each_kind_of_event)
 {
     static const enum ibv_event_type events[] = {IBV_EVENT_QP_FATAL, IBV_EVENT_QP_ACCESS_ERR,
-                                                 IBV_EVENT_CQ_ERR, IBV_EVENT_PORT_ERR,
-                                                 IBV_EVENT_DEVICE_FATAL};
+                                                 IBV_EVENT_CQ_ERR, IBV_EVENT_PORT_ERR};
     struct rig *rig = connected();
+    strict_nic()->refuse_halt = _i;
     uint64_t rails = rig_counter(rig, RECEIVER, "rdma_rails_up");
     for (size_t i = 0; i < COUNT_OF(events); i++) {
         uint64_t failures = rig_counter(rig, RECEIVER, "rdma_rail_failures");
@@ -308,6 +308,45 @@ START_TEST(a_rail_heals_after_each_kind_of_event)
             rig_step(rig);
         rig_await_rails(rig, rails);
     }
+    rig_destroy(rig);
+}
+END_TEST
+
+static void need_two_devices(void)
+{
+    for (int side = 0; side < 2; side++)
+        if (!devices_of(side) || !strchr(devices_of(side), ','))
+            SKIP("it needs two devices on each side in $KVFERRY_TEST_DEVICES");
+}
+
+START_TEST(the_other_devices_serve_new_regions_and_links_after_one_has_failed)
+{
+    need_two_devices();
+    struct rig *rig = connected();
+    struct trip *trip = rig_copy(rig, MOVE_READ, SENDER, MIB, 16 * KIB);
+    rig_step(rig);
+    strict_nic()->raise(IBV_EVENT_DEVICE_FATAL);
+    rig_check(rig, trip);
+    while (!rig_counter(rig, RECEIVER, "rdma_rail_failures"))
+        rig_step(rig);
+    rig_close_channel(rig);
+    ck_assert(rig_open(rig));
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        rig_check(rig, rig_copy(rig, kinds[i], SENDER, 256 * KIB, 16 * KIB));
+    rig_destroy(rig);
+}
+END_TEST
+
+START_TEST(a_path_that_does_not_answer_holds_up_no_other_rail)
+{
+    need_two_devices();
+    struct rig *rig = rig_create();
+    rig->ends[SENDER].config.rail_timeout = rig->ends[RECEIVER].config.rail_timeout = 4;
+    strict_nic()->stall_connection = 1;
+    rig_start(rig);
+    ck_assert(rig_open(rig));
+    rig_check(rig, rig_copy(rig, MOVE_READ, SENDER, 256 * KIB, 16 * KIB));
+    ck_assert_int_eq(atomic_exchange(&strict_nic()->stall_connection, 0), -1);
     rig_destroy(rig);
 }
 END_TEST
@@ -446,6 +485,17 @@ START_TEST(a_channel_with_no_path_says_why)
 }
 END_TEST
 
+START_TEST(a_container_takes_no_gid_of_the_host_for_its_own)
+{
+    enter_container();
+    struct buffer json = {0};
+    rdma_explain(&json, NULL, 0);
+    put_u8(&json, 0);
+    ck_assert_ptr_nonnull(strstr((char *)json.data, "\"10.77.0.1\", \"interface\": \"\""));
+    buffer_free(&json);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("rdma channel");
@@ -466,7 +516,9 @@ Suite *test_suite(void)
     tcase_add_test(strict, registration_is_split_and_all_or_nothing);
     tcase_add_test(strict, only_a_raw_write_region_is_writable_and_nothing_outlives_its_channel);
     tcase_add_test(strict, reads_flushed_by_the_fault_of_another_are_posted_again);
-    tcase_add_test(strict, a_rail_heals_after_each_kind_of_event);
+    tcase_add_loop_test(strict, a_rail_heals_after_each_kind_of_event, 0, 2);
+    tcase_add_test(strict, the_other_devices_serve_new_regions_and_links_after_one_has_failed);
+    tcase_add_test(strict, a_path_that_does_not_answer_holds_up_no_other_rail);
     tcase_add_test(strict, a_cancel_ends_even_if_the_nic_never_flushes);
     if (strict_nic())
         suite_add_tcase(suite, strict);
@@ -480,5 +532,6 @@ Suite *test_suite(void)
     tcase_add_test(cables, a_cancel_on_dead_rails_needs_no_peer_and_fails_nothing_else);
     tcase_add_test(cables, a_rail_that_drops_large_packets_fails_its_proof);
     tcase_add_test(cables, a_channel_with_no_path_says_why);
+    tcase_add_test(cables, a_container_takes_no_gid_of_the_host_for_its_own);
     return suite;
 }

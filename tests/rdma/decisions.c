@@ -264,6 +264,33 @@ START_TEST(neighbouring_pages_share_a_request)
 }
 END_TEST
 
+START_TEST(writes_to_each_gpu_region_get_a_batch_and_so_a_fence_of_their_own)
+{
+    static const enum memory_kind kinds[] = {MEMORY_HOST, MEMORY_HOST, MEMORY_CUDA, MEMORY_CUDA,
+                                             MEMORY_HOST};
+    struct region ours = region_with_keys(GIB, MIB, UINT64_MAX);
+    struct region theirs[COUNT_OF(kinds)];
+    struct walk_range ranges[2 * COUNT_OF(kinds)];
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        theirs[i] = region_with_keys((2 + i) * GIB, MIB, UINT64_MAX);
+        theirs[i].kind = kinds[i];
+    }
+    for (uint64_t i = 0; i < COUNT_OF(ranges); i++)
+        ranges[i].run = (struct run){{&ours, &theirs[i / 2]}, {0, i * 8192}, 4096};
+    struct walk walk;
+    walk_of_ranges(&walk, ranges, COUNT_OF(ranges));
+    uint64_t position = 0;
+    for (const uint64_t *end = (const uint64_t[]){4, 6, 8, 10, 0}; *end; end++) {
+        struct batch *batch = batch_with(BATCH_REQUESTS, REQUEST_PIECES, REQUEST_SIZE);
+        position = batch_add(batch, &walk, true, position, walk.bytes);
+        ck_assert_uint_eq(position, *end * 4096);
+    }
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        free(theirs[i].transport_data);
+    free(ours.transport_data);
+}
+END_TEST
+
 enum { SPACE = 1 << 14 };
 
 /* Does what a NIC would, with its checks. Memory is a map from target byte to source byte. */
@@ -376,6 +403,7 @@ Suite *test_suite(void)
     tcase_add_test(cases, a_short_transfer_is_split_among_idle_rails);
     tcase_add_test(cases, batches_shrink_on_a_slow_rail_and_grow_back);
     tcase_add_test(cases, neighbouring_pages_share_a_request);
+    tcase_add_test(cases, writes_to_each_gpu_region_get_a_batch_and_so_a_fence_of_their_own);
     tcase_add_test(cases, requests_move_each_byte_once_within_any_limits);
     tcase_add_test(cases, keys_that_do_not_cover_a_region_are_refused);
     suite_add_tcase(suite, cases);

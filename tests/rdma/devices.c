@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <net/if.h>
+#include <sched.h>
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -101,6 +102,13 @@ TCase *cable_case(Suite *suite, const char *name)
     tcase_add_unchecked_fixture(cases, NULL, restore_cables);
     suite_add_tcase(suite, cases);
     return cases;
+}
+
+void enter_container(void)
+{
+    unsigned number = if_nametoindex("a0");
+    ck_assert(in_guest() && number && unshare(CLONE_NEWNET) == 0);
+    command("ip link add eth0 index %u type veth peer name eth1 index 99", number);
 }
 
 uint64_t bytes_sent(const char *interface)

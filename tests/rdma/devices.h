@@ -18,6 +18,8 @@ void set_link(const char *interface, bool up);
 void shape_link(const char *interface, const char *discipline);
 /* Sets both cables up, with nothing on them. */
 void restore_cables(void);
+/* Moves to a new network namespace, where an interface has the number that a0 has outside. */
+void enter_container(void);
 /* Bytes that have left an interface. */
 uint64_t bytes_sent(const char *interface);
 

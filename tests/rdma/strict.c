@@ -47,6 +47,7 @@ struct record {
             struct ibv_context_ops real;
             int other_events, raised_events;
             struct ibv_async_event raised;
+            bool dead;
         } device;
         struct {
             int capacity, in_flight;
@@ -111,6 +112,14 @@ static void remove_record(struct record *record)
 static bool counts_down(atomic_int *countdown)
 {
     return *countdown > 0 && atomic_fetch_sub(countdown, 1) == 1;
+}
+
+static bool is_dead(const struct ibv_context *context)
+{
+    pthread_mutex_lock(&lock);
+    bool dead = find_record(context, DEVICE)->device.dead;
+    pthread_mutex_unlock(&lock);
+    return dead;
 }
 
 /* The real verbs need their own descriptor for events back while they run. */
@@ -281,7 +290,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port_num,
 
 /* ---- Events ---- */
 
-static _Thread_local bool latest_was_raised;
+static _Thread_local bool latest_was_raised, owes_acknowledgement;
 
 static void raise_event(enum ibv_event_type type)
 {
@@ -293,6 +302,7 @@ static void raise_event(enum ibv_event_type type)
     struct record *device = find_record(qp->context, DEVICE);
     struct ibv_async_event *event = &device->device.raised;
     event->event_type = type;
+    device->device.dead = type == IBV_EVENT_DEVICE_FATAL;
     if (type == IBV_EVENT_CQ_ERR)
         event->element.cq = qp->send_cq;
     else if (type == IBV_EVENT_PORT_ERR)
@@ -317,12 +327,14 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
         result = REAL(ibv_get_async_event, "IBVERBS_1.1")(context, event);
         leave_real(context);
     }
+    owes_acknowledgement = result == 0;
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 void ibv_ack_async_event(struct ibv_async_event *event)
 {
+    owes_acknowledgement = false;
     if (!latest_was_raised)
         REAL(ibv_ack_async_event, "IBVERBS_1.1")(event);
 }
@@ -390,9 +402,24 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
     return qp;
 }
 
+/* As on RoCE, when the peer's address does not answer. */
+static void stall_if_asked(void)
+{
+    pthread_mutex_lock(&lock);
+    bool stalls = counts_down(&controls->stall_connection);
+    if (stalls)
+        controls->stall_connection = -1;
+    pthread_mutex_unlock(&lock);
+    while (stalls && controls->stall_connection)
+        usleep(1000);
+}
+
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
+    if (is_dead(qp->context) || (attr->qp_state == IBV_QPS_ERR && controls->refuse_halt))
+        return EIO;
     if (attr->qp_state == IBV_QPS_RTR) {
+        stall_if_asked();
         REQUIRE(attr->max_dest_rd_atomic <= READS_SERVED, "too many READs to serve");
         controls->traffic_class = attr->ah_attr.grh.traffic_class;
         controls->service_level = attr->ah_attr.sl;
@@ -409,6 +436,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
+    REQUIRE(!owes_acknowledgement, "destroying a queue waits for its events to be acknowledged");
     remove_record(find_record(qp, QUEUE_PAIR));
     controls->queue_pairs--;
     return REAL(ibv_destroy_qp, "IBVERBS_1.1")(qp);
@@ -428,10 +456,10 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *memory, size_t le
                                       unsigned access, bool of_dmabuf)
 {
     REQUIRE(length <= STRICT_REGISTRATION_LIMIT, "a registration is larger than max_mr_size");
+    bool refused = is_dead(pd->context) || counts_down(&controls->refuse_registration);
     errno = EIO;
     struct ibv_mr *mr =
-        counts_down(&controls->refuse_registration)
-            ? NULL
+        refused ? NULL
             : REAL(ibv_reg_mr_iova2, "IBVERBS_1.8")(pd, memory, length, iova, access);
     if (mr) {
         struct record *record = add_record(mr, REGISTRATION);

@@ -17,10 +17,13 @@ struct strict_nic {
     atomic_int refuse_registration; /* N: the Nth from now fails */
     atomic_int spoil_read;          /* N: the Nth READ from now gets a wrong key */
     atomic_bool silent;             /* no completion comes, not even of a flush */
+    atomic_bool refuse_halt;        /* no queue pair can be put into the error state */
+    atomic_int stall_connection;    /* N: the Nth from now waits until this is set to 0 */
 
     atomic_bool refuse_dmabuf, refuse_peermem; /* for the stand-in GPU's memory */
 
-    /* Raises an event on the oldest connected queue pair, its completion queue or its device. */
+    /* Raises an event on the oldest connected queue pair, its completion queue or its device.
+     * After IBV_EVENT_DEVICE_FATAL the device registers and connects nothing. */
     void (*raise)(enum ibv_event_type type);
 };
 

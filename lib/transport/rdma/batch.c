@@ -37,9 +37,21 @@ static bool continues_last(const struct batch *batch, const struct end *remote)
            (uint32_t)request->num_sge < batch->piece_limit;
 }
 
+/* A READ pushes ahead of it only the writes that take its own way over PCIe. */
+static bool share_a_fence(const struct region *a, const struct region *b)
+{
+    return a == b || (a->kind == MEMORY_HOST && b->kind == MEMORY_HOST);
+}
+
 /* Returns how many of the run's bytes fitted. Requests before `first` belong to others. */
 static uint64_t add_run(struct batch *batch, uint32_t first, const struct run *run, bool write)
 {
+    if (write && batch->written && !share_a_fence(batch->written, run->region[TARGET])) {
+        batch->request_limit = batch->count;
+        return 0;
+    }
+    if (write)
+        batch->written = run->region[TARGET];
     uint64_t done = 0;
     while (done < run->size) {
         struct end local = end_of(run, write ? SOURCE : TARGET, done, batch->our_device);
@@ -66,6 +78,8 @@ uint64_t batch_add(struct batch *batch, const struct walk *walk, bool write, uin
                    uint64_t end)
 {
     uint32_t first = batch->count;
+    if (!first)
+        batch->written = NULL;
     while (position < end) {
         struct run runs[BATCH_REQUESTS];
         uint64_t listed = position;

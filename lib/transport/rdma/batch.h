@@ -17,6 +17,7 @@ struct batch {
     uint32_t size_limit;    /* of one request */
     uint32_t count;         /* 0 at first */
 
+    const struct region *written; /* by its last WRITE, or NULL */
     /* The requests are neither linked nor signalled. One more may follow them as a fence. */
     uint32_t sizes[BATCH_REQUESTS + 1];
     struct ibv_send_wr requests[BATCH_REQUESTS + 1];
@@ -24,7 +25,8 @@ struct batch {
 };
 
 /* Adds READs, or WRITEs, for a walk's bytes from `position` towards `end`, and returns how far it
- * got before the batch was full. The walk's regions have keys. */
+ * got before the batch was full. The walk's regions have keys. One READ behind the last WRITE
+ * vouches for all of a batch's. */
 uint64_t batch_add(struct batch *batch, const struct walk *walk, bool write, uint64_t position,
                    uint64_t end);
 

@@ -5,30 +5,34 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
+static void dispose(struct queues *queues)
+{
+    queues_destroy(queues);
+    free(queues);
+}
+
 static void *run_errands(void *argument)
 {
-    struct errands *errands = argument;
+    struct runner *runner = argument;
+    struct errands *errands = runner->errands;
     pthread_mutex_lock(&errands->lock);
-    while (!errands->ending || !list_empty(&errands->waiting)) {
-        if (list_empty(&errands->waiting)) {
-            condition_wait(&errands->changed, &errands->lock, NEVER);
-            continue;
-        }
+    while (!list_empty(&errands->waiting)) {
         struct queues *queues = LIST_POP(&errands->waiting, struct queues, errand);
-        bool discarded = queues->discarded;
-        pthread_mutex_unlock(&errands->lock);
-        if (discarded)
-            queues_destroy(queues);
-        else
+        if (!queues->discarded) {
+            pthread_mutex_unlock(&errands->lock);
             queues_prepare(queues);
-        pthread_mutex_lock(&errands->lock);
-        if (discarded) {
-            free(queues);
+            pthread_mutex_lock(&errands->lock);
+        }
+        if (queues->discarded) {
+            pthread_mutex_unlock(&errands->lock);
+            dispose(queues);
+            pthread_mutex_lock(&errands->lock);
         } else {
-            queues->prepared = true;
+            queues->away = false;
             eventfd_write(errands->bell, 1);
         }
     }
+    runner->running = false;
     pthread_mutex_unlock(&errands->lock);
     return NULL;
 }
@@ -37,57 +41,72 @@ void errands_init(struct errands *errands, int bell)
 {
     *errands = (struct errands){.bell = bell};
     pthread_mutex_init(&errands->lock, NULL);
-    condition_init(&errands->changed);
     list_init(&errands->waiting);
+}
+
+static void join(struct runner *runner)
+{
+    if (runner->errands)
+        pthread_join(runner->thread, NULL);
+    runner->errands = NULL;
 }
 
 void errands_finish(struct errands *errands)
 {
-    pthread_mutex_lock(&errands->lock);
-    errands->ending = true;
-    pthread_cond_signal(&errands->changed);
-    pthread_mutex_unlock(&errands->lock);
-    if (errands->started)
-        pthread_join(errands->thread, NULL);
-    pthread_cond_destroy(&errands->changed);
+    for (size_t i = 0; i < RUNNER_LIMIT; i++)
+        join(&errands->runners[i]);
     pthread_mutex_destroy(&errands->lock);
 }
 
-static void ask(struct errands *errands, struct queues *queues, bool discard)
+/* Under the lock. Fails only if no thread runs and none can start. */
+static int send_away(struct errands *errands, struct queues *queues, struct reason *reason)
 {
-    pthread_mutex_lock(&errands->lock);
-    queues->prepared = false;
-    queues->discarded = discard;
-    if (list_empty(&queues->errand))
-        list_append(&errands->waiting, &queues->errand);
-    pthread_cond_signal(&errands->changed);
-    pthread_mutex_unlock(&errands->lock);
+    struct runner *spare = NULL;
+    bool any_running = false;
+    for (struct runner *runner = errands->runners; runner < errands->runners + RUNNER_LIMIT;
+         runner++) {
+        any_running |= runner->running;
+        if (!runner->running) {
+            join(runner);
+            spare = runner;
+        }
+    }
+    if (spare) {
+        spare->errands = errands;
+        spare->running = !thread_start(&spare->thread, "kvferry-rdma", run_errands, spare, reason);
+        if (!spare->running)
+            spare->errands = NULL;
+        if (!spare->running && !any_running)
+            return reason->code;
+    }
+    queues->away = true;
+    list_append(&errands->waiting, &queues->errand);
+    return 0;
 }
 
 int errands_prepare(struct errands *errands, struct queues *queues, struct reason *reason)
 {
-    if (!errands->started) {
-        int result = thread_start(&errands->thread, "kvferry-rdma", run_errands, errands, reason);
-        if (result)
-            return result;
-        errands->started = true;
-    }
-    ask(errands, queues, false);
-    return 0;
+    pthread_mutex_lock(&errands->lock);
+    int result = send_away(errands, queues, reason);
+    pthread_mutex_unlock(&errands->lock);
+    return result;
 }
 
 bool errands_prepared(struct errands *errands, const struct queues *queues)
 {
     pthread_mutex_lock(&errands->lock);
-    bool prepared = queues->prepared;
+    bool prepared = !queues->away;
     pthread_mutex_unlock(&errands->lock);
     return prepared;
 }
 
 void errands_discard(struct errands *errands, struct queues *queues)
 {
-    if (errands->started)
-        ask(errands, queues, true);
-    else
-        free(queues);
+    struct reason reason;
+    pthread_mutex_lock(&errands->lock);
+    queues->discarded = true;
+    bool taken = queues->away || !send_away(errands, queues, &reason);
+    pthread_mutex_unlock(&errands->lock);
+    if (!taken)
+        dispose(queues);
 }

@@ -35,33 +35,41 @@ static void on_port_event(struct rdma *rdma, struct port *port, enum ibv_event_t
     }
 }
 
-static void on_queue_event(struct rdma *rdma, struct ibv_cq *cq, enum ibv_event_type type)
+/* Its context is of no use again, even once the driver has reset the device. */
+static void give_up_device(struct rdma *rdma, struct device *device)
 {
-    const struct queues *queues = cq->cq_context;
-    if (queues->rail)
-        rail_stop(queues->rail, KVF_ERR_DEVICE, "the NIC reports \"%s\"",
-                  rdma->nics.verbs.event_type_str(type));
+    if (atomic_exchange(&device->failed, true))
+        return;
+    log_write(rdma->base.host->log, KVF_LOG_ERROR,
+              "the RDMA device %s has failed, and this engine goes on without it", device->name);
+    for (uint32_t i = 0; i < rdma->nics.port_count; i++)
+        if (rdma->nics.ports[i].device == device)
+            on_port_event(rdma, &rdma->nics.ports[i], IBV_EVENT_DEVICE_FATAL);
 }
 
-static void on_event(struct rdma *rdma, const struct device *device,
-                     const struct ibv_async_event *event)
+/* The rail whose queue an event is about, if any. Until the event is acknowledged that queue
+ * cannot be destroyed, so it is safe to look at. */
+static struct rail *rail_of(const struct ibv_async_event *event)
 {
-    struct port *ports = rdma->nics.ports;
     switch (event->event_type) {
     case IBV_EVENT_CQ_ERR:
-        on_queue_event(rdma, event->element.cq, event->event_type);
-        break;
+        return ((const struct queues *)event->element.cq->cq_context)->rail;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-        on_queue_event(rdma, event->element.qp->send_cq, event->event_type);
-        break;
+        return ((const struct queues *)event->element.qp->send_cq->cq_context)->rail;
+    default:
+        return NULL;
+    }
+}
+
+static void on_device_event(struct rdma *rdma, struct device *device,
+                            const struct ibv_async_event *event)
+{
+    struct port *ports = rdma->nics.ports;
+    switch (event->event_type) {
     case IBV_EVENT_DEVICE_FATAL:
-        log_write(rdma->base.host->log, KVF_LOG_ERROR, "the RDMA device %s has failed",
-                  device->name);
-        for (struct port *port = ports; port < ports + rdma->nics.port_count; port++)
-            if (port->device == device)
-                stop_rails(rdma, port, "the device has failed");
+        give_up_device(rdma, device);
         break;
     case IBV_EVENT_PORT_ACTIVE:
     case IBV_EVENT_PORT_ERR:
@@ -79,20 +87,27 @@ static void on_event(struct rdma *rdma, const struct device *device,
     }
 }
 
-/* Until an event is acknowledged its queue cannot be destroyed, so it is safe to look at. */
 static void read_events(struct watch *watch, uint32_t events)
 {
     struct device_watch *watches = CONTAINER_OF(watch, struct device_watch, events);
-    const struct device *device = watches->device;
+    struct rdma *rdma = watches->rdma;
+    struct device *device = watches->device;
     struct ibv_async_event event;
     while (device->verbs->get_async_event(device->context, &event) == 0) {
-        on_event(watches->rdma, device, &event);
+        struct rail *rail = rail_of(&event);
+        /* Stopping a rail may destroy its queues, which would wait for this for ever. */
         device->verbs->ack_async_event(&event);
+        if (rail)
+            rail_stop(rail, KVF_ERR_DEVICE, "the NIC reports \"%s\"",
+                      device->verbs->event_type_str(event.event_type));
+        else
+            on_device_event(rdma, device, &event);
     }
     /* The descriptors of a device that was removed stay readable for ever. */
     if (errno == EIO || events & EPOLLHUP) {
-        watch_stop(watches->rdma->base.host->poller, &watches->events);
-        watch_stop(watches->rdma->base.host->poller, &watches->completions);
+        give_up_device(rdma, device);
+        watch_stop(rdma->base.host->poller, &watches->events);
+        watch_stop(rdma->base.host->poller, &watches->completions);
     }
 }
 

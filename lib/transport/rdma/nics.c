@@ -51,6 +51,49 @@ uint32_t nics_nearest(const struct nics *nics, const char *pci, int numa_node)
 
 /* ---- Ports ---- */
 
+/* Writes an IP address as a GID would hold it, with `fill` before one of IPv4. */
+static void widen(const struct sockaddr *address, uint8_t fill, uint8_t bytes[16])
+{
+    memset(bytes, fill, 10);
+    memset(bytes + 10, 0xff, 6);
+    if (address->sa_family == AF_INET)
+        memcpy(bytes + 12, &((const struct sockaddr_in *)(const void *)address)->sin_addr, 4);
+    else if (address->sa_family == AF_INET6)
+        memcpy(bytes, &((const struct sockaddr_in6 *)(const void *)address)->sin6_addr, 16);
+}
+
+/* The length of the GID's subnet, or -1 if this network namespace lacks its address. */
+static int find_subnet_bits(const struct gid *gid, const struct ifaddrs *addresses)
+{
+    for (const struct ifaddrs *entry = addresses; entry; entry = entry->ifa_next) {
+        uint8_t bytes[16];
+        if (!entry->ifa_addr || !entry->ifa_netmask)
+            continue;
+        widen(entry->ifa_addr, 0, bytes);
+        if (memcmp(bytes, gid->bytes, sizeof bytes) != 0)
+            continue;
+        widen(entry->ifa_netmask, 0xff, bytes);
+        int bits = 0;
+        for (size_t i = 0; i < sizeof bytes; i++)
+            bits += __builtin_popcount(bytes[i]);
+        return bits;
+    }
+    return -1;
+}
+
+/* A container sees the GIDs of the host and of its neighbours too, and their interfaces' numbers
+ * may be those of its own. Only the address tells, and a link-local GID need not have one. */
+static struct gid gid_of(const struct ibv_gid_entry *entry, const struct ifaddrs *addresses)
+{
+    struct gid gid = {.type = (uint8_t)entry->gid_type, .index = entry->gid_index};
+    memcpy(gid.bytes, entry->gid.raw, sizeof gid.bytes);
+    int bits = gid.type == GID_INFINIBAND ? -1 : find_subnet_bits(&gid, addresses);
+    gid.subnet_bits = bits < 0 ? 64 : (uint8_t)bits;
+    if (entry->ndev_ifindex && (bits >= 0 || !addresses || gid_is_link_local(&gid)))
+        if_indextoname(entry->ndev_ifindex, gid.interface);
+    return gid;
+}
+
 struct gid *port_list_gids(const struct port *port, size_t *count)
 {
     const struct device *device = port->device;
@@ -65,52 +108,17 @@ struct gid *port_list_gids(const struct port *port, size_t *count)
                                                    sizeof *entries);
     }
     struct gid *table = found > 0 ? calloc((size_t)found, sizeof *table) : NULL;
+    struct ifaddrs *addresses = NULL;
+    if (table && getifaddrs(&addresses))
+        addresses = NULL;
     *count = 0;
-    for (ssize_t i = 0; table && i < found; i++) {
-        if (entries[i].port_num != port->number || entries[i].gid_type >= GID_TYPES)
-            continue;
-        struct gid *gid = &table[(*count)++];
-        memcpy(gid->bytes, entries[i].gid.raw, sizeof gid->bytes);
-        gid->type = (uint8_t)entries[i].gid_type;
-        gid->index = entries[i].gid_index;
-        if (entries[i].ndev_ifindex)
-            if_indextoname(entries[i].ndev_ifindex, gid->interface);
-    }
+    for (ssize_t i = 0; table && i < found; i++)
+        if (entries[i].port_num == port->number && entries[i].gid_type < GID_TYPES)
+            table[(*count)++] = gid_of(&entries[i], addresses);
+    if (addresses)
+        freeifaddrs(addresses);
     free(entries);
     return table;
-}
-
-/* Writes an IP address as a GID would hold it, with `fill` before one of IPv4. */
-static void widen(const struct sockaddr *address, uint8_t fill, uint8_t bytes[16])
-{
-    memset(bytes, fill, 10);
-    memset(bytes + 10, 0xff, 6);
-    if (address->sa_family == AF_INET)
-        memcpy(bytes + 12, &((const struct sockaddr_in *)(const void *)address)->sin_addr, 4);
-    else if (address->sa_family == AF_INET6)
-        memcpy(bytes, &((const struct sockaddr_in6 *)(const void *)address)->sin6_addr, 16);
-}
-
-static uint8_t find_subnet_bits(const struct gid *gid)
-{
-    struct ifaddrs *all;
-    unsigned bits = 64;
-    if (gid->type == GID_INFINIBAND || getifaddrs(&all))
-        return (uint8_t)bits;
-    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
-        uint8_t bytes[16];
-        if (!entry->ifa_addr || !entry->ifa_netmask)
-            continue;
-        widen(entry->ifa_addr, 0, bytes);
-        if (memcmp(bytes, gid->bytes, sizeof bytes) != 0)
-            continue;
-        widen(entry->ifa_netmask, 0xff, bytes);
-        bits = 0;
-        for (size_t i = 0; i < sizeof bytes; i++)
-            bits += (unsigned)__builtin_popcount(bytes[i]);
-    }
-    freeifaddrs(all);
-    return (uint8_t)bits;
 }
 
 static bool choose_gid(struct port *port, const char *setting)
@@ -118,13 +126,8 @@ static bool choose_gid(struct port *port, const char *setting)
     size_t count;
     struct gid *table = port_list_gids(port, &count);
     const struct gid *chosen = table ? gid_choose(table, count, setting) : NULL;
-    if (chosen) {
-        struct gid *gid = &port->address.gid;
-        bool known = memcmp(gid->bytes, chosen->bytes, sizeof gid->bytes) == 0;
-        uint8_t bits = known ? gid->subnet_bits : find_subnet_bits(chosen);
-        *gid = *chosen;
-        gid->subnet_bits = bits;
-    }
+    if (chosen)
+        port->address.gid = *chosen;
     free(table);
     return chosen != NULL;
 }
@@ -134,6 +137,11 @@ bool port_refresh(struct port *port, const char *gid_setting)
     const struct device *device = port->device;
     struct reason *problem = &port->problem;
     struct ibv_port_attr attributes = {0};
+    if (device->failed) {
+        port->active = false;
+        reason_format(problem, KVF_ERR_TRANSPORT, "%s has failed", device->name);
+        return false;
+    }
     errno = device->verbs->query_port(device->context, port->number, &attributes);
     if (errno) {
         port->active = false;

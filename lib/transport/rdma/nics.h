@@ -5,7 +5,9 @@
 #include "transport/rdma/nearness.h"
 #include "transport/rdma/verbs.h"
 
-/* Unchanged while it is open, so any thread may read it. */
+#include <stdatomic.h>
+
+/* Unchanged while it is open, but for `failed`, so any thread may read it. */
 struct device {
     const struct verbs *verbs;
     char name[IBV_SYSFS_NAME_MAX];
@@ -15,6 +17,7 @@ struct device {
     struct ibv_comp_channel *completions;
     struct ibv_device_attr limits;
     struct site site;
+    atomic_bool failed; /* for good: it gets no more rails or registrations */
 };
 
 /* What a queue pair needs to know of each of its two ports. */

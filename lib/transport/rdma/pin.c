@@ -53,6 +53,8 @@ static const struct device *register_all(const struct nics *nics, const struct r
     const struct verbs *verbs = &nics->verbs;
     for (uint32_t i = 0; i < keys->chunk_count * keys->device_count; i++) {
         const struct device *device = &nics->devices[i % keys->device_count];
+        if (device->failed)
+            continue;
         uint64_t offset = i / keys->device_count * keys->chunk_size;
         uint64_t size = min_u64(keys->chunk_size, region->size - offset);
         uint64_t address = region->address + offset;

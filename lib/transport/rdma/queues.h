@@ -55,7 +55,7 @@ struct queues {
 
     struct rail *rail;  /* the pump's; NULL once it has let go */
     struct list errand; /* this and the next two are under the errands' lock */
-    bool prepared, discarded;
+    bool away, discarded;
     struct queue_pair pairs[];
 };
 
