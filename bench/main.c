@@ -119,7 +119,7 @@ int main(int count, char **arguments)
     if (options.help)
         fputs(usage, stdout);
     else if (options.version)
-        printf("kvferry-bench %s\n", kvf_version());
+        printf(options.json ? "{\"version\": \"%s\"}\n" : "kvferry-bench %s\n", kvf_version());
     else if (options.listen)
         ok = run_listener(&options);
     else if (options.connect)
@@ -130,6 +130,6 @@ int main(int count, char **arguments)
     if (ok && (fflush(stdout) != 0 || ferror(stdout)))
         ok = fail("cannot write the report: %s", strerror(errno));
     if (!ok)
-        fprintf(stderr, "kvferry-bench: %s\n", failure());
+        report_failure(&options);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -143,19 +143,35 @@ void report_json(const struct options *options, const struct result *results, si
     printf("]}\n");
 }
 
-void report_skip(const struct options *options, const char *reason)
+/* Ends a JSON object whose last member has this text. */
+static void end_json_with(const char *name, const char *text)
 {
-    if (!options->json) {
-        printf("skipped: %s memory: %s\n", options->settings.memory, reason);
-        return;
-    }
-    printf("{\"version\": \"%s\", \"memory\": \"%s\", \"results\": [], \"skipped\": \"",
-           kvf_version(), options->settings.memory);
-    for (const char *at = reason; *at; at++) {
+    printf("\"%s\": \"", name);
+    for (const char *at = text; *at; at++) {
         if (*at == '"' || *at == '\\' || (unsigned char)*at < ' ')
             printf("\\u%04x", (unsigned)*at);
         else
             putchar(*at);
     }
     printf("\"}\n");
+}
+
+void report_skip(const struct options *options, const char *reason)
+{
+    if (!options->json) {
+        printf("skipped: %s memory: %s\n", options->settings.memory, reason);
+        return;
+    }
+    printf("{\"version\": \"%s\", \"memory\": \"%s\", \"results\": [], ", kvf_version(),
+           options->settings.memory);
+    end_json_with("skipped", reason);
+}
+
+void report_failure(const struct options *options)
+{
+    if (options->json) {
+        putchar('{');
+        end_json_with("error", failure());
+    }
+    fprintf(stderr, "kvferry-bench: %s\n", failure());
 }

@@ -10,3 +10,4 @@ void report_end_progress(void);
 void report_row(const struct options *options, const struct result *result, bool first);
 void report_json(const struct options *options, const struct result *results, size_t count);
 void report_skip(const struct options *options, const char *reason);
+void report_failure(const struct options *options);

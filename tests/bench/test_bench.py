@@ -122,6 +122,13 @@ def test_a_transport_that_is_not_there_is_an_error():
     assert "the sender failed" in process.stderr
 
 
+def test_with_json_a_failure_is_json_too():
+    process = bench(SMALL + ' --json --key-file no"such\\file')
+    assert process.returncode == 1
+    assert process.stderr == f"kvferry-bench: {json.loads(process.stdout)['error']}\n"
+    assert "such" in process.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

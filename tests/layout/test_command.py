@@ -10,8 +10,10 @@ import pytest
 
 import kvferry
 from kvferry.cli import COMMANDS, main
+from kvferry.cli.config import PRESETS
 
 COMMAND = [sys.executable, "-m", "kvferry"]
+WITH_SEVERAL_POOLS_OR_AN_INDEXER = {"qwen3-next", "gpt-oss-120b", "deepseek-v3.2"}
 
 
 def run(*words):
@@ -45,9 +47,7 @@ def test_a_reader_that_has_gone_is_no_traceback():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-@pytest.mark.parametrize(
-    "model", ["llama-3-8b", "llama-3-70b", "qwen3-32b", "qwen3-235b", "deepseek-v3"]
-)
+@pytest.mark.parametrize("model", sorted(PRESETS.keys() - WITH_SEVERAL_POOLS_OR_AN_INDEXER))
 def test_bench_moves_what_plan_says(model, capsys):
     words = [model, "--page-size", "4", "--order", "hnd"]
     bench = run("--json", "bench", "--tokens", "4", "--repeats", "1", "--model", *words)
