@@ -4,6 +4,7 @@ A page's Python blocks run in order as one script. A C block with a main() is bu
 A block that opens with "no-run" after its language is only compiled.
 """
 
+import inspect
 import os
 import re
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+import kvferry
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -80,6 +83,35 @@ def test_the_python_of_a_page_runs(page, tmp_path):
 )
 def test_a_c_program_runs(page, block, tmp_path):
     run_c(page, block, tmp_path)
+
+
+def words_of(page):
+    return set(re.findall(r"\w+", (ROOT / "docs" / page).read_text()))
+
+
+def test_the_c_reference_names_every_function_and_no_other():
+    header = (ROOT / "include/kvferry.h").read_text()
+    functions = set(re.findall(r"^KVF_API [^(]*?(kvf_\w+)\(", header, re.M))
+    assert functions - words_of("c.md") == set()
+
+    headers = "".join(path.read_text() for path in ROOT.glob("include/*.h"))
+    manual = "".join(page.read_text() for page in PAGES)
+    named = set(re.findall(r"\b(?:kvf|KVF)_\w*[^\W_]\b", manual))
+    assert named - set(re.findall(r"\w+", headers)) == set()
+
+
+def test_the_python_reference_names_every_public_name_and_argument():
+    names = set(kvferry.__all__)
+    for name in names - {"Store"}:
+        thing = getattr(kvferry, name)
+        members = vars(thing) if inspect.isclass(thing) else {name: thing}
+        for member, value in members.items():
+            if member == "__init__" and name in ("Engine", "Layout", "Span"):
+                names |= set(inspect.signature(value).parameters)
+            elif not member.startswith("_"):
+                names.add(member)
+                names |= set(inspect.signature(value).parameters if callable(value) else ())
+    assert names - {"self"} - words_of("python.md") == set()
 
 
 def anchors(page):

@@ -7,7 +7,7 @@ import pytest
 from harness import PATIENCE, SLOW, done, stays_open
 
 import kvferry
-from kvferry import Span, _arguments, _native
+from kvferry import Span, _arguments, _native, _spans
 
 if SLOW:
     pytest.skip("importing PyTorch takes minutes in an emulated guest", allow_module_level=True)
@@ -112,6 +112,10 @@ def test_allocated_memory_becomes_a_tensor(cluster):
     span = Span(torch.arange(8, dtype=torch.int16), range(128))
     done(sender.send(torch.tensor(1), span), group.recv(1, span))
     assert torch.equal(target, source)
+
+
+def test_raw_ranges_may_be_a_tensor():
+    assert list(_spans.pack_ranges(torch.tensor([[1, 2, 3], [4, 5, 6]]))) == [1, 2, 3, 4, 5, 6]
 
 
 def test_tensors_that_cannot_be_used_are_refused_by_name():

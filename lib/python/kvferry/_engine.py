@@ -109,10 +109,10 @@ class Engine:
         self._core.register(layout, staged)
 
     def register_region(
-        self, memory: Any, *, raw_read: bool = False, raw_write: bool = False, staged: bool = False
+        self, buffer: Any, *, raw_read: bool = False, raw_write: bool = False, staged: bool = False
     ) -> Region:
         """Makes a contiguous buffer usable in raw ranges, and if it opts in, in those of peers."""
-        view = contiguous(memory, writable=raw_write)
+        view = contiguous(buffer, writable=raw_write)
         flags = (
             _native.REGION_RAW_READ * bool(raw_read)
             | _native.REGION_RAW_WRITE * bool(raw_write)

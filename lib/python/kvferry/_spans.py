@@ -110,7 +110,7 @@ def pack_spans(spans: Spans | None) -> tuple[bytes | None, Sequence[Span]]:
 
 def pack_ranges(ranges: Any) -> array[int]:
     """An array of kvf_range from (local, remote, size) triples, or from an n by 3 array."""
-    if getattr(ranges, "itemsize", 0) == 8:
+    if getattr(ranges, "itemsize", 0) == 8 and not is_tensor(ranges):
         memory = memoryview(ranges)
         if memory.format in "lqLQ" and memory.shape is not None and memory.shape[1:] == (3,):
             return array("Q", memory.tobytes())

@@ -7,8 +7,8 @@ import warnings
 from ctypes import byref, c_int32, c_uint64
 from typing import Any, TypeVar
 
-from . import _native
-from ._arguments import Options, seconds
+from . import _arguments, _native
+from ._arguments import Options
 from ._core import Core
 from ._errors import PENDING, ClosedError, Error, StaleError, make_error
 from ._native import MORE, SLICE, check, failure, lib, wait_in_slices
@@ -85,9 +85,9 @@ class Transfer:
         if code not in (StaleError.code, ClosedError.code):
             check(code)
 
-    def extend(self, seconds_from_now: float, /) -> None:
-        """Moves the deadline, unless it is later already."""
-        check(lib.kvf_extend(self._core.handle, self._id, seconds("the time", seconds_from_now)))
+    def extend(self, seconds: float) -> None:
+        """Moves the deadline to `seconds` from now, unless it is later already."""
+        check(lib.kvf_extend(self._core.handle, self._id, _arguments.seconds("seconds", seconds)))
 
     def close(self) -> None:
         """Aborts the transfer if it is going. The pages and the room may then be used again."""
