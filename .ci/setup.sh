@@ -20,7 +20,7 @@ found() {
     esac >/dev/null 2>&1
 }
 
-# install_packages GROUP...: where it cannot, it names them and goes on, since some may be unneeded.
+# install_packages GROUP...: where it cannot, it names them and fails.
 install_packages() {
     local package probe missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
     while read -r package probe; do
@@ -36,13 +36,14 @@ install_packages() {
             "${missing[@]}" >/dev/null && return
     fi
     echo "Please install these, or your system's match for them: ${missing[*]}" >&2
+    return 1
 }
 
 # use_python NAME GROUP...: sets $PYTHON to a virtual environment that has these groups' packages.
 # It sees what the system's Python has, so that only what is lacking is fetched.
 use_python() {
     local home=$cache/$1 wanted
-    install_packages python
+    install_packages python || return
     mapfile -t wanted < <(listed pip "${@:2}" | cut -d' ' -f1)
     export PYTHON=$home/bin/python PATH=$home/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
     "$PYTHON" -c 'import pip' 2>/dev/null ||
@@ -50,20 +51,15 @@ use_python() {
     "$PYTHON" -m pip install --quiet --no-index "${wanted[@]}" 2>/dev/null && return
 
     echo "Installing ${wanted[*]} into $home"
-    # PyTorch's own index has a build without CUDA, at a tenth of the size.
-    if [[ " ${wanted[*]} " == *" torch "* ]]; then
-        "$PYTHON" -m pip install --quiet --retries 0 --timeout 5 torch \
-            --index-url https://download.pytorch.org/whl/cpu 2>/dev/null || true
-    fi
     "$PYTHON" -m pip install --quiet "${wanted[@]}"
 }
 
-# build FOLDER [MESON OPTION]...: says nothing unless it fails.
+# build FOLDER [MESON OPTION]...: all, or $BUILD_TARGET. It says nothing unless it fails.
 build() {
     local folder=$1 again=() output
     [ ! -f "$folder/build.ninja" ] || again=(--reconfigure)
     output=$(meson setup "${again[@]}" "${@:2}" "$folder" "$root" 2>&1) &&
-        output=$(ninja -C "$folder" 2>&1) && return
+        output=$(ninja -C "$folder" "${BUILD_TARGET:-all}" 2>&1) && return
     grep -v '^\[[0-9]*/[0-9]*\]' <<<"$output" >&2
     return 1
 }

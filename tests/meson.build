@@ -17,11 +17,12 @@ foreach name, test_sources : check_tests
 endforeach
 
 # Without libFuzzer, a target is an ordinary test that replays its corpus.
+fuzzers = []
 foreach name, fuzz_sources : fuzz_targets
   needs = name.startswith('store') ? [store_dep] : []
   if get_option('fuzz')
-    executable('fuzz-' + name, fuzz_sources, dependencies: [needs, support_dep],
-               link_args: '-fsanitize=fuzzer')
+    fuzzers += executable('fuzz-' + name, fuzz_sources, dependencies: [needs, support_dep],
+                          link_args: '-fsanitize=fuzzer')
   else
     test('fuzz-' + name,
          executable('replay-' + name, fuzz_sources, replay_source, dependencies: [needs, test_dep]),
@@ -29,3 +30,6 @@ foreach name, fuzz_sources : fuzz_targets
          timeout: 600)
   endif
 endforeach
+if get_option('fuzz')
+  alias_target('fuzzers', fuzzers)
+endif

@@ -2,6 +2,6 @@ check_tests += {'engine': scene_sources + files(
   'arguments.c', 'guest.c', 'raw.c', 'rig.c', 'rooms.c', 'scenes.c', 'suite.c', 'verdicts.c')}
 
 test('engine-no-memory',
-     executable('test-engine-no-memory', 'no_memory.c', 'rig.c', dependencies: test_dep,
-                link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup'),
+     executable('test-engine-no-memory', 'no_memory.c', 'rig.c',
+                dependencies: [allocations_dep, test_dep], link_args: '-Wl,--wrap=strdup'),
      timeout: 600)

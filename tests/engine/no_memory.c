@@ -1,43 +1,22 @@
 /* Fails each allocation of a whole exchange in turn, on whichever thread makes it. */
 #include "engine/rig.h"
+#include "support/allocations.h"
 
 #include <stdatomic.h>
 
-void *__real_malloc(size_t size);
-void *__real_calloc(size_t count, size_t size);
-void *__real_realloc(void *old, size_t size);
-char *__real_strdup(const char *text);
-void *__wrap_malloc(size_t size);
-void *__wrap_calloc(size_t count, size_t size);
-void *__wrap_realloc(void *old, size_t size);
-char *__wrap_strdup(const char *text);
+char *__real_strdup(const char *text), *__wrap_strdup(const char *text);
 
 /* The allocation that brings this to zero fails. */
 static atomic_long countdown;
 /* Check allocates too, in assertions, so none is made while the count runs. */
-static bool fails(void)
+bool allocation_fails(void)
 {
     return countdown > 0 && --countdown == 0;
 }
 
-void *__wrap_malloc(size_t size)
-{
-    return fails() ? NULL : __real_malloc(size);
-}
-
-void *__wrap_calloc(size_t count, size_t size)
-{
-    return fails() ? NULL : __real_calloc(count, size);
-}
-
-void *__wrap_realloc(void *old, size_t size)
-{
-    return fails() ? NULL : __real_realloc(old, size);
-}
-
 char *__wrap_strdup(const char *text)
 {
-    return fails() ? NULL : __real_strdup(text);
+    return allocation_fails() ? NULL : __real_strdup(text);
 }
 
 /* Gives the first error. A receiver is told of a sender's, and the other way round. */

@@ -6,5 +6,5 @@ check_tests += {'layout': scene_sources + files(
 fuzz_targets += {'layout': files('fuzz_layout.c')}
 
 test('layout-no-memory',
-     executable('test-layout-no-memory', 'no_memory.c', 'scene.c', dependencies: test_dep,
-                link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc'))
+     executable('test-layout-no-memory', 'no_memory.c', 'scene.c',
+                dependencies: [allocations_dep, test_dep]))

@@ -1,28 +1,15 @@
-/* Each allocation on the way from a draft to a plan fails in turn. The linker wraps them. */
+/* Each allocation on the way from a draft to a plan fails in turn. */
 #include "layout/plan.h"
 #include "layout/scene.h"
+#include "support/allocations.h"
 #include "support/test.h"
 #include "wire/layouts.h"
 
-void *__real_malloc(size_t size), *__wrap_malloc(size_t size);
-void *__real_calloc(size_t count, size_t size), *__wrap_calloc(size_t count, size_t size);
-void *__real_realloc(void *old, size_t size), *__wrap_realloc(void *old, size_t size);
-
 static long countdown; /* the allocation that takes it to 0 fails */
 
-void *__wrap_malloc(size_t size)
+bool allocation_fails(void)
 {
-    return --countdown ? __real_malloc(size) : NULL;
-}
-
-void *__wrap_calloc(size_t count, size_t size)
-{
-    return --countdown ? __real_calloc(count, size) : NULL;
-}
-
-void *__wrap_realloc(void *old, size_t size)
-{
-    return --countdown ? __real_realloc(old, size) : NULL;
+    return --countdown == 0;
 }
 
 static int cross_the_wire(const kvf_layout *layout, struct reason *reason)

@@ -1,8 +1,7 @@
 world_sources = files('application.c', 'network.c', 'rules.c', 'world.c')
 world_dep = declare_dependency(
   link_whole: static_library('world', world_sources, 'allocate.c', dependencies: support_dep),
-  link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc',
-  dependencies: support_dep)
+  dependencies: [allocations_dep, support_dep])
 
 executable('simulate', 'main.c', dependencies: world_dep)
 test('simulator', executable('test-simulator', 'suite.c', dependencies: [world_dep, test_dep]),

@@ -1,7 +1,6 @@
 test('store', executable('test-store',
   'files.c', 'model.c', 'rig.c', 'scarcity.c', 'space.c', 'suite.c',
-  link_args: ['-Wl,--wrap=malloc', '-Wl,--wrap=calloc', '-Wl,--wrap=realloc'],
-  dependencies: [store_dep, test_dep]), timeout: 600)
+  dependencies: [allocations_dep, store_dep, test_dep]), timeout: 600)
 
 fuzz_targets += {
   'store-records': files('fuzz_records.c', 'rig.c'),

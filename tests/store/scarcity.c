@@ -1,38 +1,15 @@
-/* Each allocation fails in turn. The linker sends malloc and its kin here. */
+/* Each allocation fails in turn. */
 #include "store/cases.h"
+#include "support/allocations.h"
 
 #include <stdatomic.h>
 
 static atomic_long countdown = -1;
 
-static bool fails(void)
+bool allocation_fails(void)
 {
     return countdown >= 0 && atomic_fetch_sub(&countdown, 1) == 0;
 }
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
-void *__real_malloc(size_t size);
-void *__real_calloc(size_t count, size_t size);
-void *__real_realloc(void *old, size_t size);
-void *__wrap_malloc(size_t size);
-void *__wrap_calloc(size_t count, size_t size);
-void *__wrap_realloc(void *old, size_t size);
-
-void *__wrap_malloc(size_t size)
-{
-    return fails() ? NULL : __real_malloc(size);
-}
-
-void *__wrap_calloc(size_t count, size_t size)
-{
-    return fails() ? NULL : __real_calloc(count, size);
-}
-
-void *__wrap_realloc(void *old, size_t size)
-{
-    return fails() ? NULL : __real_realloc(old, size);
-}
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* Check's own assertions allocate even when they hold. */
 #define EXPECT(promise)                                                                            \

@@ -8,4 +8,9 @@ test_dep = declare_dependency(
   link_with: static_library('test-main', 'main.c', dependencies: [support_dep, check_dep]),
   dependencies: [support_dep, check_dep])
 
+# For programs that define allocation_fails().
+allocations_dep = declare_dependency(
+  sources: files('allocations.c'),
+  link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc')
+
 replay_source = files('replay.c')

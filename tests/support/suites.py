@@ -131,15 +131,16 @@ class Suites:
         self.check_programs(self.build("-tsan", TSAN), "tsan ")
 
     def suite_fuzz(self) -> None:
-        folder = self.build("-fuzz", [*ASAN, "-Dfuzz=true", "-Dtools=false"], CLANG)
+        folder = self.build("-fuzz", [*ASAN, "-Dfuzz=true"], {**CLANG, "BUILD_TARGET": "fuzzers"})
         seconds = int(os.environ.get("KVFERRY_FUZZ_SECONDS", "10"))
+        limits = [f"-max_total_time={seconds}", "-timeout=60"]
+        seed = f"-seed={os.environ.get('KVFERRY_SEED', '1')}"
         jobs = []
         for program in sorted(path for path in folder.glob("tests/fuzz-*") if path.is_file()):
             name = program.name.removeprefix("fuzz-")
             found = folder / "corpus" / name
             found.mkdir(parents=True, exist_ok=True)
-            seeds = TESTS.glob(f"fuzz/corpus/{name}")
-            command = [program, f"-max_total_time={seconds}", "-timeout=60", found, *seeds]
+            command = [program, *limits, seed, found, *TESTS.glob(f"fuzz/corpus/{name}")]
             timeout = seconds + 5 * MINUTES
             jobs.append(Job(f"fuzz {name}", command, timeout, SANITIZERS, folder, single=True))
         if not jobs:
@@ -160,6 +161,11 @@ class Suites:
         self.run(Job("record the ABI", command, 5 * MINUTES, single=True))
 
 
+def cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def main(names: list[str]) -> int:
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -170,7 +176,7 @@ def main(names: list[str]) -> int:
     )
     suites = Suites()
     for name in names:
-        start = time.monotonic()
+        start, cpu_start = time.monotonic(), cpu_seconds()
         print(f"{name}:")
         try:
             getattr(suites, "suite_" + name.replace("-", "_"))()
@@ -179,7 +185,8 @@ def main(names: list[str]) -> int:
             suites.failures.append(f"{name}: {error}")
         except KeyboardInterrupt:
             return 130
-        print(f"  {'in all':28} {time.monotonic() - start:6.1f} s")
+        seconds, cpu = time.monotonic() - start, cpu_seconds() - cpu_start
+        print(f"  {'in all':28} {seconds:6.1f} s   {cpu:.0f} s of CPU")
 
     for reason in dict.fromkeys(suites.total.reasons):
         print(f"skipped: {reason}")
