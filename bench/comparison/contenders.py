@@ -87,7 +87,7 @@ class Kvferry(Contender):
     ways = ("room",)
 
     def __init__(self, *arguments: Any) -> None:
-        import kvferry  # noqa: PLC0415
+        import kvferry
 
         super().__init__(*arguments)
         self.kvferry, self.version = kvferry, kvferry.__version__
@@ -165,7 +165,7 @@ class Kvferry(Contender):
 
 class Nixl(Contender):
     def __init__(self, *arguments: Any) -> None:
-        from nixl_cu12._api import nixl_agent, nixl_agent_config  # noqa: PLC0415
+        from nixl_cu12._api import nixl_agent, nixl_agent_config
 
         super().__init__(*arguments)
         self.version = version("nixl-cu12")
@@ -222,7 +222,7 @@ class Mooncake(Contender):
     IN_FLIGHT = 32768  # blocks; its queues hold at most 65,535
 
     def __init__(self, *arguments: Any) -> None:
-        from mooncake import engine  # noqa: PLC0415
+        from mooncake import engine
 
         super().__init__(*arguments)
         self.version = version("mooncake-transfer-engine-non-cuda")

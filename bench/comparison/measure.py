@@ -163,7 +163,7 @@ class Bench:
         for _ in range(2):
             for taken, workload in zip(samples, workloads):
                 pair.prepare(workload)
-                taken += pair.run("room", repeats=repeats + 1)[1:]
+                taken.extend(pair.run("room", repeats=repeats + 1)[1:])
         return samples
 
     def scaling(self) -> list[dict[str, Any]]:

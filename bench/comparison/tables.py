@@ -79,7 +79,7 @@ def _each_entry(run: Run, kind: str, title: str, text: Any) -> str:
     cases = [case for case in run[kind] if kind == "small" or case["key"] in TARGETS]
     names = [f"{name} {link}" for link in LINKS for name in ("kvferry", *PEERS)]
     rows = [
-        ["{}, {}".format(name.split()[0], LINKS[name.split()[1]])]
+        [f"{name.split()[0]}, {LINKS[name.split()[1]]}"]
         + [text(case["results"][name]) if name in case["results"] else "-" for case in cases]
         for name in names
         if any(name in case["results"] for case in cases)

@@ -1,4 +1,4 @@
-"""Measures batch gets of 256 MiB, and prints each rate beside its yardstick from the same rounds."""
+"""Measures batch gets of 256 MiB, and prints each rate beside a yardstick of the same rounds."""
 
 from __future__ import annotations
 

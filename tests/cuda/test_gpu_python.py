@@ -148,7 +148,13 @@ def test_the_bundle_is_small_and_brings_every_library_that_it_needs(tmp_path):
 
 
 def test_the_benchmark_verifies_gpu_pages():
-    command = [BUILD / "bench/kvferry-bench", "--memory=cuda", "--model=llama-3-8b", "--tokens=32", "--repeats=1"]
+    command = [
+        BUILD / "bench/kvferry-bench",
+        "--memory=cuda",
+        "--model=llama-3-8b",
+        "--tokens=32",
+        "--repeats=1",
+    ]
     environment = {**os.environ, "LD_LIBRARY_PATH": str(STAND_IN.parent)}
     output = subprocess.check_output([*command, "--json"], text=True, env=environment)
     assert '"contiguous_copy"' in output

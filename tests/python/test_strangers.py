@@ -16,6 +16,7 @@ import kvferry
 from kvferry import Span
 
 KEY = b"a key that both sides of the test share"
+BROKEN = (kvferry.AuthError, kvferry.ChecksumError, kvferry.LinkError, kvferry.ProtocolError)
 LONG = Block(elements=128, rows_per_page=16, pages=8)
 
 
@@ -91,8 +92,9 @@ def read_to_end(connection):
 
 
 @pytest.mark.parametrize("forward", [True, False], ids=["to the sender", "to the receiver"])
-def test_a_tampered_control_message_breaks_the_link_and_nothing_else(cluster, forward):
-    sender, receiver = cluster.sender(key=KEY), cluster.receiver(key=KEY)
+@pytest.mark.parametrize("guard", [{"key": KEY}, {"checksum": True}], ids=["key", "checksum"])
+def test_a_tampered_control_message_breaks_the_link_and_nothing_else(cluster, guard, forward):
+    sender, receiver = cluster.sender(**guard), cluster.receiver(**guard)
     relay = cluster.relay(sender)
     group = receiver.connect(relay)
     for place in range(4, scaled(28, 6), 2):
@@ -103,7 +105,7 @@ def test_a_tampered_control_message_breaks_the_link_and_nothing_else(cluster, fo
         relay.flip_a_bit(payload=False, forward=forward, after=place)
         (receiving if forward else sending).abort()
         broken = failed(sending if forward else receiving, kvferry.Error)
-        assert isinstance(broken, (kvferry.AuthError, kvferry.LinkError, kvferry.ProtocolError))
+        assert isinstance(broken, BROKEN)
         sending.close()
         receiving.close()
         eventually(lambda: has_healed(sender, group))
@@ -111,7 +113,7 @@ def test_a_tampered_control_message_breaks_the_link_and_nothing_else(cluster, fo
 
 def has_healed(sender, group):
     with sender.engine.send(3, []) as sending, group.recv(3, []) as receiving:
-        with contextlib.suppress(kvferry.AuthError, kvferry.LinkError, kvferry.ProtocolError):
+        with contextlib.suppress(*BROKEN):
             return receiving.wait(PATIENCE) == sending.wait(PATIENCE)
         return False
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 
-
 KIB = 1024
 MIB = 1024 * KIB
 

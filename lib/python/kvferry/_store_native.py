@@ -231,7 +231,7 @@ class Batch:
         if buffers and isinstance(buffers[0], (bytes, list, tuple)):
             return False
         try:
-            memories = list(map(memoryview, buffers))
+            memories = [memoryview(buffer) for buffer in buffers]
             addresses = list(map(ctypes.addressof, map(c_char.from_buffer, memories)))
         except (TypeError, ValueError, BufferError):
             return False

@@ -12,7 +12,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from . import _native
 from ._arguments import optional_text, seconds, text, unsigned
@@ -480,5 +480,6 @@ def _sizes(batch: Batch) -> list[int | Error]:
 
 def _only(results: list[_Result | Error]) -> _Result:
     if isinstance(results[0], Error):
-        raise results.pop()
+        # Out of the list, or the error and its traceback would hold each other, and the buffers.
+        raise cast(Error, results.pop())
     return results[0]
