@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "room/transfer.h"
-#include "wire/layouts.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -210,9 +209,12 @@ int hear_layout(struct core *core, struct link *link, const struct message *mess
     if (message->number && (get_layout(&body, &layout, reason) ||
                             edition_make(core, link, layout, message->number, &edition, reason)))
         return reason->code;
-    /* A healed link keeps its verdict. A second layout on one link is new, whatever its number. */
+    /* A healed link keeps its verdict. The plan's bounds rest on the layout that was judged, so
+     * the peer's word that this is the same one is not enough. */
+    struct fingerprint fingerprint = fingerprint_of(message->body);
     if (member->greeted || member->incarnation != link->incarnation ||
-        member->generation != message->number) {
+        member->generation != message->number ||
+        memcmp(&member->fingerprint, &fingerprint, sizeof fingerprint) != 0) {
         verdict_drop(member->group->verdict);
         member->group->verdict = NULL;
     }
@@ -220,6 +222,7 @@ int hear_layout(struct core *core, struct link *link, const struct message *mess
     member->edition = edition;
     member->incarnation = link->incarnation;
     member->generation = message->number;
+    member->fingerprint = fingerprint;
     if (!member->greeted)
         member->fresh = member->asked;
     member->greeted = true;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "room/link.h"
+#include "wire/layouts.h"
 
 /* Never changed once made, so a verdict and its plans become visible together. */
 struct verdict {
@@ -20,6 +21,7 @@ struct member {
     bool greeted;                     /* the link is up, and has said what layout it has */
     struct edition *edition;          /* that layout, or NULL */
     uint64_t incarnation, generation; /* as last heard; they outlast the link */
+    struct fingerprint fingerprint;   /* of that layout, likewise */
     uint64_t told;                    /* the verdict that was last sent on this link */
     enum { UNDECIDED, PACKED, DIRECT } ways[KVF_MAX_POOLS];
 

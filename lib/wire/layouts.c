@@ -1,5 +1,6 @@
 #include "wire/layouts.h"
 
+#include <sodium.h>
 #include <stdlib.h>
 
 #define SEGMENT_BYTES (3 * 4 + 7 * 8 + 8 * 4) /* with empty names */
@@ -36,6 +37,14 @@ void put_layout(struct buffer *buffer, const kvf_layout *layout)
     put_u32(buffer, layout->segment_count);
     for (uint32_t i = 0; i < layout->segment_count; i++)
         put_segment(buffer, &layout->segments[i], layout->pools[layout->segments[i].pool].name);
+}
+
+struct fingerprint fingerprint_of(struct reader layout)
+{
+    struct fingerprint fingerprint;
+    crypto_generichash(fingerprint.bytes, sizeof fingerprint.bytes, layout.data, layout.size, NULL,
+                       0);
+    return fingerprint;
 }
 
 static int refuse_garbled(struct reason *reason, const char *what)

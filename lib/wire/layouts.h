@@ -8,6 +8,13 @@
 void put_layout(struct buffer *buffer, const kvf_layout *layout);
 void put_shares(struct buffer *buffer, const struct plan *plan);
 
+/* Stands for a layout's bytes. A peer cannot find two layouts that have the same. */
+struct fingerprint {
+    uint8_t bytes[32];
+};
+
+struct fingerprint fingerprint_of(struct reader layout);
+
 /* Gives a sealed layout, checked like one of our own. */
 int get_layout(struct reader *reader, kvf_layout **layout, struct reason *reason);
 /* Reads shares and builds their plan. */

@@ -19,7 +19,8 @@ START_TEST(a_peer_that_lies_reaches_no_page_that_was_not_offered)
 {
     struct random random = {test_seed()};
     struct outcomes outcomes = {0};
-    for (uint64_t i = 0; i < 500; i++) {
+    /* About one in a thousand has a peer come back with another layout under the old number. */
+    for (uint64_t i = 0; i < 4000; i++) {
         uint8_t damage[90];
         for (size_t at = 0; at < sizeof damage; at += 3) {
             damage[at] = (uint8_t)random_below(&random, 24);

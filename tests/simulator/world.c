@@ -28,7 +28,9 @@ void violate(const struct world *world, const char *format, ...)
     fflush(stdout);
     fprintf(stderr, "seed %" PRIu64 ", step %" PRIu64 ": ", world->seed, world->step);
     vfprintf(stderr, format, arguments);
-    fprintf(stderr, "\nreplay it with: simulate --trace %" PRIu64 " 1\n", world->seed);
+    fputc('\n', stderr);
+    if (!world->tamper)
+        fprintf(stderr, "replay it with: simulate --trace %" PRIu64 " 1\n", world->seed);
     va_end(arguments);
     abort();
 }
