@@ -77,6 +77,7 @@ struct copy {
     void *data;
     enum memory_kind copier;
     uint64_t issued; /* bytes handed to a GPU */
+    bool distant;    /* as its staging was at the start, since copy threads read it later */
 };
 
 void copy_start(struct memory *memory, struct copy *copy);

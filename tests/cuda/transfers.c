@@ -272,6 +272,9 @@ START_TEST(an_event_that_never_fires_holds_up_no_other_room_and_no_abort)
     ck_assert_int_eq(kvf_wait(side.worker.engine, stuck, PATIENCE), KVF_ERR_ABORTED);
     OK(kvf_close(side.worker.engine, stuck));
     gate_open(gate);
+    gpu_push(0);
+    CU(cuEventDestroy, options.cuda_event);
+    gpu_pop();
     side_close(&side);
 }
 END_TEST

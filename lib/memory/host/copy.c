@@ -117,8 +117,8 @@ void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t s
     struct batch batch;
     batch.path = path;
     batch.kind = copy->kind;
-    batch.streaming = copy->kind == COPY_GATHER ? copy->staging->distant
-                                                : copy->walk->bytes >= LEAST_STREAMED_WALK;
+    batch.streaming =
+        copy->kind == COPY_GATHER ? copy->distant : copy->walk->bytes >= LEAST_STREAMED_WALK;
     batch.count = 0;
     unsigned sides = copy_sides(copy);
     char *packed = sides == WALK_BOTH ? NULL : copy->staging->base + copy->staging_offset + skip;

@@ -182,6 +182,7 @@ static int host_import(struct keeper *keeper, struct region *region, struct read
 static void host_copy_start(struct keeper *keeper, struct copy *copy)
 {
     host_of(keeper)->copied_bytes += copy->size;
+    copy->distant = copy->kind == COPY_GATHER && copy->staging->distant;
     crew_copy(&host_of(keeper)->crew, copy);
 }
 
