@@ -7,6 +7,7 @@
 
 #include "base/map.h"
 #include "room/core.h"
+#include "system/vigil.h"
 #include "transport/transport.h"
 #include "wire/handshake.h"
 
@@ -39,6 +40,8 @@ struct pump {
     uint64_t next_timer;  /* the earliest of the connections' deadlines and channels' wake_at */
     uint64_t sleep_until; /* while the thread sleeps on the poller; otherwise 0 */
     atomic_uint queued;   /* callers that wait for `lock` */
+    uint64_t moved_at;    /* when the thread last left a core to a peer */
+    struct patience patience;
 
     /* While callers drive the pump, the thread stays off the poller, so that it is not woken. */
     _Atomic uint64_t driven_until;

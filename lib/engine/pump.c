@@ -12,10 +12,6 @@
 #define FULL_TURN (1 * MIB)
 #define SHORT_TURN (64 * KIB)
 #define SHORT_TURN_CHANNELS 8
-/* How long to go on looking for work, after the last, before sleeping. It never yields
- * meanwhile: on a busy host that gives the core away for milliseconds, where a sleeper is let back
- * in as soon as it is woken. */
-#define SPIN (50 * MICROSECOND)
 /* How long the thread stands back after a caller has driven, expecting it to come again. */
 #define STAND_BACK MILLISECOND
 #define CORE_CHANGE_SPACING (2 * MILLISECOND)
@@ -170,35 +166,45 @@ static bool leave_shared_core(kvf_engine *engine)
            !sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+static bool keep_looking(kvf_engine *engine, struct vigil *vigil, bool busy)
+{
+    struct pump *pump = &engine->pump;
+    if (!busy && clock_now() > pump->moved_at + CORE_CHANGE_SPACING && leave_shared_core(engine)) {
+        pump->moved_at = clock_now();
+        *vigil = vigil_begin(&pump->patience, pump->moved_at);
+    }
+    return vigil_goes_on(vigil, busy, clock_now());
+}
+
 static void *run_thread(void *argument)
 {
     kvf_engine *engine = argument;
     struct pump *pump = &engine->pump;
-    uint64_t busy_at = 0, moved_at = 0;
+    struct vigil vigil = vigil_begin(&pump->patience, clock_now());
     for (;;) {
         pump_take(engine);
         pump->sleep_until = 0;
         if (clock_now() < pump->driven_until) {
             pthread_mutex_unlock(&pump->lock);
             stand_back(engine);
+            vigil = vigil_begin(&pump->patience, clock_now());
             continue;
         }
         bool busy = turn(engine, FULL_TURN);
-        uint64_t now = engine_lock(engine);
+        engine_lock(engine);
         bool stopped = core_stopped(engine->core);
         bool expecting = core_expecting(engine->core);
         engine_unlock(engine);
         if (stopped)
             break;
-        if (busy)
-            busy_at = now;
-        else if (now > moved_at + CORE_CHANGE_SPACING && leave_shared_core(engine))
-            busy_at = moved_at = clock_now();
-        uint64_t until = busy || (expecting && now < busy_at + SPIN) ? 0 : rest(engine);
+        bool looking = (busy || expecting) && keep_looking(engine, &vigil, busy);
+        uint64_t until = looking ? 0 : rest(engine);
         pump->sleep_until = until;
         pthread_mutex_unlock(&pump->lock);
-        if (until)
+        if (until) {
             poller_sleep(&engine->poller, until);
+            vigil = vigil_begin(&pump->patience, clock_now());
+        }
         while (pump->queued)
             sched_yield();
     }
@@ -295,18 +301,18 @@ static int drive(kvf_engine *engine, pump_check *check, void *argument, uint64_t
     struct pump *pump = &engine->pump;
     int result = KVF_ERR_PENDING;
     uint64_t now = clock_now();
-    uint64_t busy_at = now;
-    while (result == KVF_ERR_PENDING && now < until && now < busy_at + SPIN) {
+    struct vigil vigil = vigil_begin(&pump->patience, now);
+    for (bool looking = true; looking && result == KVF_ERR_PENDING && now < until;) {
         bool busy = false;
         pump->driven_until = now + STAND_BACK;
-        if (!pump->queued && !pthread_mutex_trylock(&pump->lock)) {
+        bool driving = !pump->queued && !pthread_mutex_trylock(&pump->lock);
+        if (driving) {
             busy = turn(engine, FULL_TURN);
             pthread_mutex_unlock(&pump->lock);
         }
         result = ask(engine, check, argument, reason);
         now = clock_now();
-        if (busy)
-            busy_at = now;
+        looking = driving ? vigil_goes_on(&vigil, busy, now) : now < vigil.worked_at + LEAST_VIGIL;
     }
     /* If another holds the pump, it will give it back in the same way, or it is the thread. */
     if (!pthread_mutex_trylock(&pump->lock))

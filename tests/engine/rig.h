@@ -74,3 +74,4 @@ TCase *raw_tests(void);
 TCase *scene_tests(void);
 TCase *guest_tests(void);
 TCase *argument_tests(void);
+TCase *vigil_tests(void);
