@@ -107,7 +107,7 @@ END_TEST
 
 static void keep_line(void *context, int level, const char *message)
 {
-    if (level == KVF_LOG_INFO && strstr(message, " uses ") && !*(char *)context)
+    if (level == KVF_LOG_INFO && strstr(message, " uses ") && !strstr(message, " GID "))
         snprintf(context, KVF_MESSAGE_SIZE, "%s", message);
 }
 

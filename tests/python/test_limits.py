@@ -261,7 +261,7 @@ def _no_descriptors_left(transport):
         sender, receiver, group = cluster.pair()
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         before = usage()["descriptors"]
-        for spare in range(scaled(24, 4)):
+        for spare in range(scaled(24, 16)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (before + spare, limits[1]))
             try:
                 with kvferry.Engine(receiver.layout(), **cluster.options(False)) as engine:

@@ -234,14 +234,27 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions)
 
 /* ---- Devices ---- */
 
+/* The real verbs close a device that they could only half open, and that call comes here too. */
+static _Thread_local bool opening;
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-    struct ibv_context *context = REAL(ibv_open_device, "IBVERBS_1.1")(device);
-    if (!context)
-        return NULL;
     /* The caller waits on one descriptor, which now stands for real events and raised ones. */
-    int fds[] = {context->async_fd, eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
     int both = epoll_create1(EPOLL_CLOEXEC);
+    int raised = both < 0 ? -1 : eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    opening = true;
+    struct ibv_context *context = raised < 0 ? NULL : REAL(ibv_open_device, "IBVERBS_1.1")(device);
+    opening = false;
+    if (!context) {
+        int error = errno;
+        if (both >= 0)
+            close(both);
+        if (raised >= 0)
+            close(raised);
+        errno = error;
+        return NULL;
+    }
+    int fds[] = {context->async_fd, raised};
     for (int i = 0; i < 2; i++)
         REQUIRE(
             !fcntl(fds[i], F_SETFL, O_NONBLOCK) &&
@@ -259,6 +272,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_close_device(struct ibv_context *context)
 {
+    if (opening)
+        return REAL(ibv_close_device, "IBVERBS_1.1")(context);
     struct record *record = find_record(context, DEVICE);
     close(context->async_fd);
     close(record->device.raised_events);
