@@ -1,9 +1,13 @@
 #include "store/piece.h"
 
+#include "system/stream.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #define WIPE_SIZE (256 * KIB)
+/* Each one ends with a fence. */
+#define LEAST_STREAMED_PIECE (8 * KIB)
 
 void copier_add(struct copier *copier, const struct piece *piece, void *bytes, uint64_t offset,
                 uint64_t size)
@@ -17,10 +21,12 @@ void copier_add(struct copier *copier, const struct piece *piece, void *bytes, u
     if (piece->gpu) {
         kvf_range range = {theirs, (uintptr_t)ours, end - begin};
         put_bytes(&copier->ranges, &range, sizeof range);
-    } else if (copier->direction == TO_PIECES) {
-        memcpy(theirs, ours, end - begin);
-    } else {
+    } else if (copier->direction == FROM_PIECES) {
         memcpy(ours, theirs, end - begin);
+    } else if (copier->streaming && end - begin >= LEAST_STREAMED_PIECE) {
+        kvf_private_stream(theirs, ours, end - begin);
+    } else {
+        memcpy(theirs, ours, end - begin);
     }
 }
 
@@ -47,7 +53,7 @@ void piece_wipe(kvf_engine *engine, const struct piece *piece)
         memset(piece->address, 0, piece->size);
         return;
     }
-    struct copier copier = {engine, &(struct deadline){.at = NEVER}, TO_PIECES, {0}};
+    struct copier copier = {engine, &(struct deadline){.at = NEVER}, TO_PIECES, false, {0}};
     struct reason ignored;
     void *zeros = calloc(1, WIPE_SIZE);
     for (uint64_t done = 0; zeros && done < piece->size; done += WIPE_SIZE)

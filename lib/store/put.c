@@ -92,7 +92,7 @@ static size_t pack(struct batch *batch, struct shipment *shipment, struct stamp 
         (void)refuse_memory(reason);
         return 0;
     }
-    struct copier copier = {batch->store->engine, batch->deadline, FROM_PIECES, {0}};
+    struct copier copier = {batch->store->engine, batch->deadline, FROM_PIECES, false, {0}};
     for (size_t i = 0; i < count; i++) {
         uint64_t left = batch->results[items[shipment->next]].size - shipment->done;
         pack_part(batch, shipment, stamp, i + 1 < count ? left : last, &copier);
@@ -174,7 +174,7 @@ static int put_on_nodes(struct batch *batch, struct routes *routes, struct stamp
 static void put_here(struct batch *batch, uint32_t item, struct stamp stamp)
 {
     struct node *node = batch->store->node;
-    struct copier copier = {batch->store->engine, batch->deadline, FROM_PIECES, {0}};
+    struct copier copier = {batch->store->engine, batch->deadline, FROM_PIECES, false, {0}};
     struct value *draft;
     struct reason reason;
     int result = deadline_check(batch->deadline, &reason);

@@ -1,6 +1,8 @@
 /* Reads each key from its best replica, and from the next if that fails. */
 #include "store/session.h"
 
+#include "system/stream.h"
+
 #include <stdlib.h>
 
 #define FINISHED UINT8_MAX
@@ -41,7 +43,11 @@ static void read_here(struct batch *batch, const struct party *party, struct sha
 {
     struct piece *pieces = ITEMS_OF(&share->pieces, struct piece);
     size_t count = COUNT_IN(&share->pieces, struct piece);
-    struct copier copier = {batch->store->engine, batch->deadline, TO_PIECES, {0}};
+    uint64_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += pieces[i].size;
+    struct copier copier = {
+        batch->store->engine, batch->deadline, TO_PIECES, size >= LEAST_STREAMED, {0}};
     struct reason reason;
     if (node_read(batch->store->node, party->lease, OURSELVES, pieces, count, &copier,
                   &batch->faults, &reason))

@@ -117,7 +117,7 @@ static int fill_stage(struct visit *visit, char *bytes, struct reason *reason)
     uint64_t lease = get_u64(&visit->fields);
     uint32_t count = get_count(&visit->fields, MESSAGE_RANGES, 20);
     struct copier copier = {
-        NULL, &(struct deadline){NEVER, NULL, &server->stopped}, TO_PIECES, {0}};
+        NULL, &(struct deadline){NEVER, NULL, &server->stopped}, TO_PIECES, false, {0}};
     struct faults faults;
     int result = faults_init(&faults, count, reason);
     struct piece *pieces = calloc(count + 1, sizeof *pieces);
@@ -235,7 +235,7 @@ static int put_part(struct visit *visit, const struct deadline *deadline, struct
                                       &upload.draft, reason))
         return reason->code;
 
-    struct copier copier = {NULL, deadline, FROM_PIECES, {0}};
+    struct copier copier = {NULL, deadline, FROM_PIECES, false, {0}};
     int result = node_write(server->node, upload.draft, &piece, piece.size > 0, &copier, reason);
     if (!result && last)
         return node_commit(server->node, upload.draft, reason);

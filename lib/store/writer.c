@@ -48,7 +48,7 @@ static void move(struct node *node, struct batch *batch, enum direction directio
                                   .record = batch->values[i]->record};
             put_bytes(&pieces, &piece, sizeof piece);
         }
-    struct copier copier = {NULL, &(struct deadline){.at = NEVER}, direction, {0}};
+    struct copier copier = {NULL, &(struct deadline){.at = NEVER}, direction, false, {0}};
     struct reason reason;
     pthread_mutex_unlock(&node->lock);
     int result = pieces.failed

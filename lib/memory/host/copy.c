@@ -6,10 +6,6 @@
 
 #include <string.h>
 
-/* A smaller move fits the cache, where its reader will want it. A larger one would only flush the
- * cache, and streaming spares it the read of every line that it is about to overwrite. */
-#define LEAST_STREAMED_WALK (4 * MIB)
-
 struct batch {
     const struct copy_path *path;
     enum copy_kind kind;
@@ -118,7 +114,7 @@ void copy_part(const struct copy_path *path, const struct copy *copy, uint64_t s
     batch.path = path;
     batch.kind = copy->kind;
     batch.streaming =
-        copy->kind == COPY_GATHER ? copy->distant : copy->walk->bytes >= LEAST_STREAMED_WALK;
+        copy->kind == COPY_GATHER ? copy->distant : copy->walk->bytes >= LEAST_STREAMED;
     batch.count = 0;
     unsigned sides = copy_sides(copy);
     char *packed = sides == WALK_BOTH ? NULL : copy->staging->base + copy->staging_offset + skip;
