@@ -9,6 +9,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+// NOLINTBEGIN(clang-diagnostic-missing-prototypes): only ctypes calls these
+
 #define HUGE_PAGE ((size_t)2 << 20)
 #define COLLAPSE 25 /* MADV_COLLAPSE, from Linux 6.1 */
 
@@ -75,3 +77,5 @@ void meet(_Atomic uint64_t *arrivals)
         if (spins > 10000000) /* the other may be waiting for this very core */
             sched_yield();
 }
+
+// NOLINTEND(clang-diagnostic-missing-prototypes)

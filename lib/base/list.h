@@ -49,6 +49,7 @@ static inline void list_splice(struct list *head, struct list *from)
 {
     if (list_empty(from))
         return;
+    // NOLINTNEXTLINE(*unix.Malloc): it loses track of which nodes a list still has
     from->next->previous = head->previous;
     head->previous->next = from->next;
     from->previous->next = head;

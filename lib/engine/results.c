@@ -50,6 +50,7 @@ int kvf_poll(kvf_engine *engine, const kvf_transfer *transfers, size_t count, in
     if (begin(engine, !count || (transfers && states), &reason))
         return reason.code;
     for (size_t i = 0; i < count; i++) {
+        // NOLINTNEXTLINE(*.NullDereference): begin() has refused NULL
         states[i] = core_poll(engine->core, transfers[i]);
         going |= is_going(states[i]);
     }

@@ -42,7 +42,7 @@ extern const struct memory_ops host_memory, cuda_memory;
 bool cuda_reaches(struct keeper *keeper, const struct region *source, const struct region *target);
 void cuda_forget_staging(struct keeper *keeper, struct staging *staging);
 bool cuda_needs_polling(const struct keeper *keeper);
-int cuda_fence_record(struct keeper *keeper, const kvf_options *options, struct fence **fence,
+int cuda_fence_record(struct keeper *keeper, const kvf_options *options, struct fence **recorded,
                       struct reason *reason);
 int cuda_fence_poll(struct keeper *keeper, struct fence *fence, struct reason *reason);
 void cuda_fence_free(struct keeper *keeper, struct fence *fence);

@@ -19,7 +19,7 @@ struct memory_settings {
 };
 
 /* Cheap: it starts no thread and touches no GPU until there is work for one. */
-int memory_open(const struct memory_settings *settings, struct memory **memory,
+int memory_open(const struct memory_settings *settings, struct memory **opened,
                 struct reason *reason);
 void memory_close(struct memory *memory);
 

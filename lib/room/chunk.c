@@ -156,6 +156,7 @@ int chunks_read(struct list *list, const kvf_layout *layout, const kvf_span *spa
 
 static bool is_opaque(const struct chunk *chunk)
 {
+    // NOLINTNEXTLINE(*.NullDereference): a chunk with pages has a pool
     return chunk->page_count && chunk->pool->opaque;
 }
 

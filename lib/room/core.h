@@ -86,7 +86,7 @@ int core_connect(struct core *core, const char *const *addresses, size_t count, 
 int core_group_check(struct core *core, kvf_group group, uint64_t *ticket, struct reason *reason);
 int core_group_close(struct core *core, kvf_group group, struct reason *reason);
 /* Asks the transports, so it counts as an event. */
-int core_group_explain(struct core *core, kvf_group group, int format, struct buffer *text,
+int core_group_explain(struct core *core, kvf_group id, int format, struct buffer *text,
                        struct reason *reason);
 
 int core_send(struct core *core, uint64_t room, const kvf_span *spans, size_t count,

@@ -25,7 +25,7 @@ static struct flat *flat_of(struct transfer *transfer)
 }
 
 static int add_slice(struct flat *flat, const kvf_layout *layout, const struct chunk *chunk,
-                     char *buffer, struct reason *reason)
+                     uintptr_t buffer, struct reason *reason)
 {
     struct slice *slice = &flat->slices[flat->count];
     uint64_t bytes;
@@ -38,8 +38,8 @@ static int add_slice(struct flat *flat, const kvf_layout *layout, const struct c
         return reason->code;
     flat->count++;
     slice->chunk = chunk;
-    slice->stretch = (struct region){
-        .address = (uintptr_t)buffer + flat->size, .size = bytes, .flags = KVF_REGION_STAGED};
+    slice->stretch =
+        (struct region){.address = buffer + flat->size, .size = bytes, .flags = KVF_REGION_STAGED};
     slice->stretch.base = (char *)(uintptr_t)slice->stretch.address;
     slice->regions[0] = &slice->stretch;
     if (!checked_add(flat->size, bytes, &flat->size))
@@ -59,7 +59,7 @@ static int slice_up(struct core *core, struct flat *flat, const kvf_span *spans,
     if (!flat->slices)
         return refuse_memory(reason);
     LIST_EACH (const struct chunk, chunk, chunks, node)
-        if (add_slice(flat, core->edition->layout, chunk, buffer, reason))
+        if (add_slice(flat, core->edition->layout, chunk, (uintptr_t)buffer, reason))
             return reason->code;
     return 0;
 }

@@ -300,12 +300,13 @@ static int check_aliases(const struct edition *edition, struct reason *reason)
 
 int core_register(struct core *core, kvf_layout *sealed, struct reason *reason)
 {
-    struct edition *edition;
+    struct edition *edition = NULL;
     if (core_check_open(core, reason)) {
         kvf_layout_destroy(sealed);
         return reason->code;
     }
-    if (edition_make(core, NULL, sealed, core_new_id(core), &edition, reason))
+    (void)edition_make(core, NULL, sealed, core_new_id(core), &edition, reason);
+    if (!edition)
         return reason->code;
     if (check_aliases(edition, reason)) {
         edition_drop(core, edition);

@@ -23,7 +23,7 @@ static bool plainly_distinct(const struct list *list, const struct chunk *first)
     uint64_t count = 0;
     LIST_EACH (const struct chunk, chunk, list, node)
         count += share_layers(chunk, first) ? chunk->page_count : 0;
-    if (count == 1)
+    if (count <= 1)
         return true;
     uint64_t words = divide_up(first->pool->pages, 64);
     uint64_t *seen = words <= 32 * count ? calloc(words, sizeof *seen) : NULL;

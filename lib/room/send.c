@@ -100,7 +100,7 @@ static int note_chunks(struct sender *sender, struct reason *reason)
             return refuse_pool(reason, "sending", chunk->pool_name);
         struct pool_use *use = pool_use(sender, chunk->pool_name, reason);
         if (!use)
-            return reason->code;
+            return reason->code; // NOLINT(*.UndefReturn): pool_use() has set it
         use->named = true;
     }
     return 0;

@@ -27,6 +27,7 @@ static int list_pools(const kvf_layout *const *layouts, struct verdict *verdict,
 {
     uint32_t count = 0;
     for (uint32_t i = 0; i < verdict->count; i++) {
+        // NOLINTNEXTLINE(*.NullDereference): decide() has filled in as many
         for (uint32_t p = 0; p < layouts[i]->pool_count; p++) {
             const char *name = layouts[i]->pools[p].name;
             if (names_have(&verdict->pools, name))

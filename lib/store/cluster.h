@@ -19,7 +19,7 @@ struct member {
 };
 
 /* `self` is the address of the store's own node, or NULL. Blocks for the first membership. */
-int cluster_open(const kvf_store_config *config, const char *self, struct cluster **cluster,
+int cluster_open(const kvf_store_config *config, const char *self, struct cluster **opened,
                  struct reason *reason);
 void cluster_close(struct cluster *cluster);
 bool cluster_hears_redis(const struct cluster *cluster);
@@ -30,7 +30,7 @@ void cluster_note_change(struct cluster *cluster, struct member *member, uint64_
 uint32_t cluster_take_losses(struct cluster *cluster);
 
 /* Starts to connect. The member has one reference. */
-int member_open(kvf_engine *engine, const char *address, struct member **member,
+int member_open(kvf_engine *engine, const char *address, struct member **opened,
                 struct reason *reason);
 /* 0 if the link is up within `timeout` seconds. */
 int member_reach(const struct member *member, double timeout, struct reason *reason);

@@ -26,7 +26,7 @@ struct disk {
 };
 
 /* Locks the directory and checks its version. Adds damaged headers to *damaged. */
-int disk_open(const char *path, uint64_t capacity, struct disk **disk, uint64_t *damaged,
+int disk_open(const char *path, uint64_t capacity, struct disk **opened, uint64_t *damaged,
               struct reason *reason);
 void disk_close(struct disk *disk);
 /* Cuts both files down to what is in use. */

@@ -170,7 +170,9 @@ static void ask_nodes(const struct session *session, const struct batch *batch,
                       struct routes *routes)
 {
     uint64_t duration = session->duration;
-    if (duration == NEVER && routes->seats)
+    if (!routes->seats)
+        return;
+    if (duration == NEVER)
         duration = seconds_to_ns(options_until(batch->deadline).timeout) + GRACE;
     for (size_t seat = 0; seat < routes_count(routes); seat++) {
         struct route *route = &routes->seats[seat];

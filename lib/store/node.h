@@ -17,7 +17,7 @@ struct node_settings {
     uint32_t max_leases;
 };
 
-int node_open(const struct node_settings *settings, struct node **node, struct reason *reason);
+int node_open(const struct node_settings *settings, struct node **opened, struct reason *reason);
 /* No other call may be going. What was not flushed may be lost. */
 void node_close(struct node *node);
 
@@ -49,17 +49,17 @@ void node_find(struct node *node, const struct key *keys, size_t count, struct f
 /* Finds and leases in one step, for `duration` nanoseconds or NEVER. A key's index is its slot.
  * Until node_let_go(), the findings stay valid even if the lease runs out. */
 int node_lease(struct node *node, const struct key *keys, size_t count, uint64_t owner,
-               uint64_t duration, struct finding *findings, uint64_t *lease, struct reason *reason);
-void node_let_go(struct node *node, uint64_t lease);
+               uint64_t duration, struct finding *findings, uint64_t *id, struct reason *reason);
+void node_let_go(struct node *node, uint64_t id);
 /* Tells whether a lease has stood all along, and makes it last at least `duration` more. */
-int node_renew(struct node *node, uint64_t lease, uint64_t owner, uint64_t duration,
+int node_renew(struct node *node, uint64_t id, uint64_t owner, uint64_t duration,
                struct reason *reason);
-void node_release(struct node *node, uint64_t lease, uint64_t owner);
+void node_release(struct node *node, uint64_t id, uint64_t owner);
 void node_release_all(struct node *node, uint64_t owner);
 
 /* Checks each piece against its slot, and fills it from the best tier. A damaged value is dropped.
  * Returns an error if the lease has ended or the whole call was cut short. */
-int node_read(struct node *node, uint64_t lease, uint64_t owner, struct piece *pieces, size_t count,
+int node_read(struct node *node, uint64_t id, uint64_t owner, struct piece *pieces, size_t count,
               struct copier *copier, struct faults *faults, struct reason *reason);
 
 /* ---- Removing and flushing ---- */

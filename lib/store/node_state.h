@@ -98,5 +98,5 @@ void leases_expire(struct node *node);
 void leases_free(struct node *node);
 
 /* writer.c and load.c, without the lock */
-void *writer_run(void *node);
+void *writer_run(void *argument);
 int node_load(struct node *node, struct reason *reason);

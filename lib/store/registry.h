@@ -10,7 +10,7 @@
 struct registry;
 
 /* Checks and copies the settings, and connects to nothing. Any thread. */
-int registry_create(const kvf_store_config *config, struct registry **registry,
+int registry_create(const kvf_store_config *config, struct registry **created,
                     struct reason *reason);
 void registry_destroy(struct registry *registry);
 

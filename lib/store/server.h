@@ -12,5 +12,5 @@ struct server;
 
 /* The arena and the staging lie in a region that peers may read. */
 int server_open(kvf_engine *engine, struct node *node, const char *arena, char *staging,
-                struct server **server, struct reason *reason);
+                struct server **opened, struct reason *reason);
 void server_close(struct server *server);

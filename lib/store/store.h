@@ -123,7 +123,7 @@ void spans_move(struct batch *batch, enum direction direction);
 /* ---- Jobs (job.c) ---- */
 
 /* Takes over a call that has begun, if it succeeds. */
-int job_launch(struct call *call, kvf_job *job, struct reason *reason);
+int job_launch(struct call *call, kvf_job *handle, struct reason *reason);
 /* Once no call is going. */
 void jobs_stop(kvf_store *store);
 void jobs_free(kvf_store *store);

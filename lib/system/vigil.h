@@ -2,7 +2,7 @@
  *
  * Waking a core can take longer than the peer needs to fill or empty all the staging, above all in
  * a virtual machine. Two sides that doze off at each pause then wait for each other's waking, at a
- * quarter of their rate. So work earns patience, which is spent only on a core that nobody wants. */
+ * quarter of their rate. So work earns patience, to be spent on a core that nobody wants. */
 #pragma once
 
 #include "base/util.h"

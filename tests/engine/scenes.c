@@ -69,8 +69,8 @@ static void move_scene(struct random *random, struct scene *scene, int transport
     kvf_config configs[] = {config_for(transport, SENDER), config_for(transport, RECEIVER)};
     const char *addresses[SCENE_RANKS];
     kvf_span spans[SCENE_POOLS];
-    struct side senders;
-    struct side receivers;
+    struct side senders = {0};
+    struct side receivers = {0};
     oracle_prepare(scene);
     for (uint32_t i = 0; i < scene->sender_count; i++) {
         senders.engines[i] = open_rank(&scene->senders[i], &configs[SENDER]);

@@ -32,8 +32,8 @@ START_TEST(every_kind_of_move_works_both_ways_at_once)
     static const uint64_t runs[] = {1000, 4096, 300 * KIB};
     struct trip *trips[18];
     for (size_t i = 0; i < COUNT_OF(trips); i++)
-        trips[i] =
-            rig_copy(rig, kinds[i % 3], i / 3 % 2, i < 12 ? 200 * KIB : 1500 * KIB, runs[i / 6]);
+        trips[i] = rig_copy(rig, kinds[i % 3], i / 3 % 2 == 1, i < 12 ? 200 * KIB : 1500 * KIB,
+                            runs[i / 6]);
     for (size_t i = 0; i < COUNT_OF(trips); i++)
         rig_check(rig, trips[i]);
     ck_assert_uint_eq(rig_counter(rig, RECEIVER, "rdma_rail_failures"), 0);

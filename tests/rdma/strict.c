@@ -474,8 +474,7 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *memory, size_t le
     bool refused = is_dead(pd->context) || counts_down(&controls->refuse_registration);
     errno = EIO;
     struct ibv_mr *mr =
-        refused ? NULL
-            : REAL(ibv_reg_mr_iova2, "IBVERBS_1.8")(pd, memory, length, iova, access);
+        refused ? NULL : REAL(ibv_reg_mr_iova2, "IBVERBS_1.8")(pd, memory, length, iova, access);
     if (mr) {
         struct record *record = add_record(mr, REGISTRATION);
         record->mr.access = access;

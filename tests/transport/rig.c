@@ -79,6 +79,7 @@ void rig_close(struct rig *rig)
     close(rig->listener);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): it turns only the dialler, which accepts nothing
 static void accept_data(struct rig *rig)
 {
     struct address from;
@@ -103,6 +104,7 @@ static void collect_ended(struct end *end)
         list_pop(&end->channel.ended);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): see accept_data()
 enum pace rig_turn(struct rig *rig, struct end *end, uint64_t budget)
 {
     struct buffer *outbox = &other_end(rig, end)->channel.outbox;

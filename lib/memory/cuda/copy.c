@@ -44,6 +44,7 @@ static void copy_on_host(const struct walk *walk, unsigned sides, uint64_t posit
             for (int side = 0; side < 2; side++)
                 at[side] =
                     run->region[side] ? run->region[side]->base + run->offset[side] : flat + done;
+            // NOLINTNEXTLINE(*.NonNullParamChecker): `flat` is NULL only if both sides are walked
             memmove(at[TARGET], at[SOURCE], run->size);
         }
     }
@@ -58,6 +59,7 @@ static void bounce(const struct copy *copy, unsigned side, uint64_t position, ui
     else if (side == WALK_SOURCE)
         memcpy(buffer, in_staging(copy, position), size);
     else
+        // NOLINTNEXTLINE(*.NonNullParamChecker): a bounce always has its buffer
         memcpy(in_staging(copy, position), buffer, size);
 }
 

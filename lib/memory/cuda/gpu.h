@@ -96,7 +96,7 @@ void cuda_warn(struct cuda *cuda, const char *consequence, const struct reason *
 /* ---- gpu.c ---- */
 
 /* With no context, it takes the device's primary one. May block. */
-int gpu_open(struct cuda *cuda, int ordinal, CUcontext context, struct gpu **gpu,
+int gpu_open(struct cuda *cuda, int ordinal, CUcontext context, struct gpu **opened,
              struct reason *reason);
 void gpu_close(struct gpu *gpu);
 struct memory_place gpu_locate(const struct driver *driver, CUdevice device);

@@ -72,6 +72,7 @@ INLINE void add_runs(struct batch *batch, struct strided runs)
 }
 
 /* A side that the copy does not walk is the staging, where runs lie end to end from `packed`. */
+// NOLINTNEXTLINE(readability-non-const-parameter): a gather writes there
 INLINE struct strided runs_of(const struct block *block, unsigned sides, char *packed)
 {
     struct strided runs = {{packed, packed, block->size}, block->size, block->size, block->count};

@@ -23,7 +23,7 @@ static void put_gids(struct buffer *json, const struct port *port)
     size_t count;
     struct gid *table = port_list_gids(port, &count);
     const struct gid *chosen = table ? gid_choose(table, count, NULL) : NULL;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; table && i < count; i++) {
         char address[GID_TEXT_SIZE];
         gid_format(&table[i], address);
         put_format(json, "%s{\"index\": %u, \"type\": \"%s\", \"address\": \"%s\", \"interface\": ",

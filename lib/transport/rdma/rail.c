@@ -370,6 +370,7 @@ static void prove(struct rail *rail)
 static void go_on_when_prepared(struct rail *rail)
 {
     bool dialled = rail->bundle->channel->dialled;
+    // NOLINTNEXTLINE(*.NullDereference): a rail that is preparing has queues
     if (rail->queues->failure.code) {
         struct reason fault = rail->queues->failure;
         take_down(rail, &fault);

@@ -72,8 +72,8 @@ static void add_pairs(struct bundle *bundle, struct affinity among)
     struct gid ours[PORT_LIMIT];
     for (uint32_t i = 0; i < nics->port_count; i++)
         ours[i] = nics->ports[i].address.gid;
-    among.ours &= UINT32_MAX >> (32 - nics->port_count);
-    among.theirs &= UINT32_MAX >> (32 - bundle->peer.count);
+    among.ours &= (uint32_t)((UINT64_C(1) << nics->port_count) - 1);
+    among.theirs &= (uint32_t)((UINT64_C(1) << bundle->peer.count) - 1);
     struct port_pair pairs[2 * PORT_LIMIT];
     size_t count = pair_ports(ours, among.ours, bundle->peer.gids, among.theirs, pairs);
     for (size_t i = 0; i < count; i++)

@@ -89,6 +89,7 @@ static void *run_streams(void *unused)
     for (;;) {
         bool waiting = false;
         LIST_EACH (struct CUstream_st, stream, &streams, node) {
+            // NOLINTNEXTLINE(*unix.Malloc): it loses track of which nodes a list still has
             LIST_EACH (struct work, work, &stream->work, node) {
                 if (!perform(stream->context, work))
                     break;

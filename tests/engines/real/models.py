@@ -33,6 +33,7 @@ _TINY = {
             "sliding_window": 64,
             "layer_types": ["sliding_attention", "full_attention"] * 2,
             "query_pre_attn_scalar": 64,
+            "tie_word_embeddings": True,  # SGLang ties them in any case
         },
     ),
     "convolutional": (

@@ -57,6 +57,7 @@ def start(folder, name, model, *flags, launcher=(), port=None, **environment):
         SGLANG_USE_CPU_ENGINE="1",
         SGLANG_MAMBA_CONV_DTYPE="float32",
         SGLANG_CPU_OMP_THREADS_BIND="0|0",  # only has to name each rank: no kernel binds them
+        SGLANG_NCCL_SO_PATH=os.devnull,  # or it would use a host's NCCL, even on CPU
         KVFERRY_SETTINGS='{"peer_timeout": 20}',
     )
     return Server(folder, name, command, port, **environment)

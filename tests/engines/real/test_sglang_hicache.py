@@ -8,6 +8,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPo
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+from sglang.srt.runtime_context import get_parallel
 
 import kvferry
 
@@ -36,7 +37,7 @@ def contents(pool, *pages):
 def attach():
     with contextlib.ExitStack() as backends:
 
-        def make(pool, store=None, zero_copy=True, **changes):
+        def make(pool, store=None, zero_copy=True, replica=None, **changes):
             extra = {"backend_name": "kvferry", "module_path": "kvferry.sglang"}
             extra.update(class_name="KVFerryStorage", interface_v1=int(zero_copy))
             extra["store"] = {"memory": 8 << 20} if store is None else store
@@ -46,7 +47,8 @@ def attach():
                 is_mla_model=False, enable_storage_metrics=False, is_page_first_layout=True
             )
             config = HiCacheStorageConfig(**{**fields, **changes}, extra_config=extra)
-            backend = StorageBackendFactory.create_backend("dynamic", config, pool)
+            with get_parallel().override(dp_rank=replica):
+                backend = StorageBackendFactory.create_backend("dynamic", config, pool)
             backends.callback(backend.close)
             backend.register_mem_pool_host(pool)
             return backend
@@ -130,6 +132,7 @@ def test_ranks_share_a_directory_and_find_their_pages_after_a_restart(attach, tm
     for rank, pool in enumerate(pools):
         assert attach(pool, store, tp_rank=rank).batch_get_v1(["a"], indices(2)) == [True]
         assert contents(pool, 2) == contents(pool, 1)
+    assert not attach(host_pool(), store, replica=1).exists("a")
 
 
 def test_a_node_that_is_gone_is_a_miss(attach):

@@ -37,10 +37,13 @@ def start(folder, name, model, *flags):
             model,
             "--served-model-name=test",
         ),
-        *("--enforce-eager", "--max-model-len=1024", "--max-num-seqs=8", f"--block-size={BLOCK}"),
+        *("--max-model-len=1024", "--max-num-seqs=8", f"--block-size={BLOCK}"),
         *("--kv-cache-memory-bytes=300M", "--gpu-memory-utilization=0.05"),
         *("--kv-transfer-config", json.dumps(connector), *flags),
     ]
+    # vLLM's later stages get their buffers while it warms up, which on CPU eager mode leaves out.
+    traced = '--compilation-config={"mode": 2, "backend": "eager"}'
+    command.append(traced if "-pp=2" in flags else "--enforce-eager")
     return Server(folder, name, command, VLLM_CPU_OMP_THREADS_BIND="nobind")
 
 
@@ -72,12 +75,25 @@ def get_ticket(pair, prompt):
     ]
 
 
-def assert_same(answer, expected, tolerance=1e-3):
+def assert_same(answer, expected):
     for found, wanted in zip(answer["choices"], expected["choices"], strict=True):
         assert found["text"] == wanted["text"]
         assert found["logprobs"]["token_logprobs"] == pytest.approx(
-            wanted["logprobs"]["token_logprobs"], abs=tolerance
+            wanted["logprobs"]["token_logprobs"], abs=1e-3
         )
+
+
+def assert_alike(answer, expected, tolerance):
+    """TP changes the rounding, so where two tokens tie the answers may part."""
+    [found], [wanted] = (
+        [choice["logprobs"] for choice in each["choices"]] for each in (answer, expected)
+    )
+    steps = zip(found["tokens"], found["token_logprobs"], wanted["top_logprobs"], strict=True)
+    for step, (token, logprob, likeliest) in enumerate(steps):
+        assert logprob == pytest.approx(likeliest[token], abs=tolerance)
+        if token != wanted["tokens"][step]:
+            assert likeliest[token] > max(likeliest.values()) - tolerance
+            break
 
 
 def counts(pair):
@@ -245,11 +261,11 @@ def test_a_cache_is_resharded(folder, kind, dtype, prefill_flags, decode_flags, 
     with start_pair(folder, model, dtype, prefill_flags, decode_flags) as pair:
         for length in (5, 64, 65, 300, 700):
             prompt = random_prompt(length, length)
-            expected = alone(pair, prompt, max_tokens=4)
+            expected = alone(pair, prompt, max_tokens=4, logprobs=3)
             with expect(pair, external_kv_transfer=length - 1, local_compute=1):
-                assert_same(complete(pair.proxy, prompt, max_tokens=4), expected, tolerance)
+                assert_alike(complete(pair.proxy, prompt, max_tokens=4), expected, tolerance)
         # Decode now holds a prefix of this one.
         longer = prompt + random_prompt(0, 50)
-        expected = alone(pair, longer, max_tokens=4)
+        expected = alone(pair, longer, max_tokens=4, logprobs=3)
         with expect(pair, local_compute=1):
-            assert_same(complete(pair.proxy, longer, max_tokens=4), expected, tolerance)
+            assert_alike(complete(pair.proxy, longer, max_tokens=4), expected, tolerance)

@@ -134,6 +134,10 @@ class Sender(_Room, BaseKVSender):
     poll_pp_release = poll_pp_consensus
 
     def get_transfer_metric(self) -> Any:
+        """SGLang may ask before clear() or after it."""
+        if self._transfer is not None and self._final is None:
+            self._metric.transfer_total_bytes = self._transfer.bytes
+            self._metric.transfer_latency_s = self._transfer.moving_seconds or None
         return self._metric
 
     def failed_by_requested_abort(self) -> bool:
@@ -145,9 +149,7 @@ class Sender(_Room, BaseKVSender):
         self._report()
 
     def clear(self) -> None:
-        if self._transfer is not None and self._final is None:
-            self._metric.transfer_total_bytes = self._transfer.bytes
-            self._metric.transfer_latency_s = self._transfer.moving_seconds or None
+        self.get_transfer_metric()
         super().clear()
         if self.kv_mgr.stages:
             self.kv_mgr.stages.remove(self.bootstrap_room)

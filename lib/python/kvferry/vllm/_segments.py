@@ -103,7 +103,10 @@ class _Layer:
             self._add("", view, shard, format=format)
         elif dense and backend == "CPU_ATTN":  # packs each head by itself, for its instruction set
             isa = _cpu_isa(self._config, spec)
-            self._add("", view, shard, format=f"{format} {backend} {isa}", opaque=True)
+            heads = view.shape[2]
+            for head, one in enumerate(view.split(1, dim=2)):  # a segment each, so TP may differ
+                place = Shard(shard.number * heads + head, shard.total * heads)
+                self._add("", one, place, format=f"{format} {backend} {isa}", opaque=True)
         else:
             order = "HN" if cache.stride(1) > cache.stride(2) else "NH"
             view = self._whole_pages(cache)

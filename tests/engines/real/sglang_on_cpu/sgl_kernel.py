@@ -3,6 +3,10 @@
 SGLang imports them even where it computes with PyTorch's own operators. Calling one is an error.
 """
 
+import sys
+
+sys.modules[f"{__name__}.mamba"] = sys.modules[__name__]
+
 
 def __getattr__(name):
     if name.startswith("__"):
