@@ -70,13 +70,13 @@ class Answer(NamedTuple):
     logprobs: list[float]
 
 
-def make_tiny(kind, folder):
+def make_tiny(kind, folder, **changes):
     import torch
     import transformers
 
     family, fields = _TINY[kind]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**_SHARED, **fields})
+    config = transformers.AutoConfig.for_model(family, **{**_SHARED, **fields, **changes})
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # a state that forgets slowly

@@ -209,13 +209,25 @@ def is_receiving(decode):
     ],
 )
 def test_a_cache_is_resharded(folder, kind, prefill_flags, decode_flags, flags):
-    model = make_tiny(kind, folder)
+    model = make_tiny(kind, folder, num_key_value_heads=2)
     prompts = {length: random_prompt(length, length) for length in (5, 64, 65, 300)}
     expected = greedy(model, prompts, NEW_TOKENS)
     with start_pair(folder, model, prefill_flags + flags, decode_flags + flags) as pair:
         for name, prompt in prompts.items():
             assert_same(generate(pair.proxy, prompt), expected[name])
         until_idle(pair.prefill, pair.decode)
+
+
+def test_heads_that_the_cpu_pads_are_not_taken_for_replicas(folder):
+    model = make_tiny("dense", folder, num_key_value_heads=1)
+    with (
+        start_pair(folder, model, ["--tp-size=2"]) as pair,
+        ThreadPoolExecutor() as pool,
+    ):
+        room = new_room(pair)
+        pool.submit(generate, pair.prefill, PROMPTS[17], **room)
+        with pytest.raises(Refused, match="total_heads is 1 here, 2 on rank"):
+            generate(pair.decode, PROMPTS[17], **room)
 
 
 def test_the_mooncake_backend_runs_on_the_stand_in(folder, expected):

@@ -219,12 +219,17 @@ def _describe_rank(args: Any, server_args: Any, mla: bool) -> Rank:
         # Where SGLang keeps full and window layers apart, it numbers each kind by itself.
         return int(first) if ids is None else sum(layer < first for layer in ids)
 
+    def known(heads: int) -> int | None:
+        # On CPU, SGLang gives the spare ranks empty heads where a GPU has replicas.
+        padded = context.get_device().device == "cpu" and heads % parallel.attn_tp_size
+        return None if padded else uniform_heads(heads, model.hf_text_config)
+
     return Rank(
         tp=(parallel.attn_tp_rank, parallel.attn_tp_size),
         state_tp=(context.linear_attn_tp_rank(), context.linear_attn_tp_size()),
         layers=layers,
-        heads=uniform_heads(model.get_total_num_kv_heads(), model.hf_text_config),
-        window_heads=uniform_heads(model.get_swa_num_kv_heads(1), model.hf_text_config),
+        heads=known(model.get_total_num_kv_heads()),
+        window_heads=known(model.get_swa_num_kv_heads(1)),
         format=str(model.dtype).removeprefix("torch.") if dtype == "auto" else dtype,
         mla=mla,
         packed="fp4" in dtype or envs.SGLANG_AITER_KV_CACHE_LAYOUT.get().lower() != "nhd",

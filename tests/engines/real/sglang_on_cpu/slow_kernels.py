@@ -1,13 +1,19 @@
-"""An SGLang plugin for the tests: plain PyTorch for the GPU calls that two scenarios need.
+"""An SGLang plugin for the tests: plain PyTorch for what three scenarios lack on CPU.
 
-One is HiCache's copy between device and host, the other LFM2's convolution. None of it is on
-kvferry's path: the scheduler, the pools and the cache controller stay SGLang's own.
+They are HiCache's copy between device and host, LFM2's convolution, and attention that reads a
+window's pool. None of it is on kvferry's path: the scheduler, the pools and the cache controller
+stay SGLang's own.
 """
 
 import torch
 
 
 def register():
+    # The hybrid backends look these up as they are imported. LFM2 calls neither.
+    for name in ("fused_gdn_gating_cpu", "fused_sigmoid_gating_delta_rule_update_cpu"):
+        setattr(torch.ops.sgl_kernel, name, None)
+
+    from sglang.srt.layers.attention import torch_native_backend
     from sglang.srt.layers.attention.mamba import causal_conv1d
     from sglang.srt.mem_cache.pool_host import common, mha
 
@@ -15,6 +21,21 @@ def register():
     mha.transfer_kv_direct = copy_rows
     causal_conv1d._causal_conv1d_fn_triton = convolve_prompts
     causal_conv1d._causal_conv1d_update_triton = convolve_step
+    attention = torch_native_backend.TorchNativeAttnBackend
+    window = torch_native_backend.IdSpaceKind.SLIDING_WINDOW
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(attention, name, reading_windows(getattr(attention, name), window))
+
+
+def reading_windows(attend, window):
+    """SGLang's own writes a window's pool by that pool's slots, but reads it by the full pool's."""
+
+    def translated(self, query, output, keys, values, slots, *more, **options):
+        if self.use_sliding_window_kv_pool and options.get("sliding_window_size") is not None:
+            slots = self.runner_ids.ids_in(window, slots.flatten().long()).view(slots.shape)
+        return attend(self, query, output, keys, values, slots, *more, **options)
+
+    return translated
 
 
 def copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
