@@ -51,7 +51,6 @@ class Contender:
         self.setup, self.side, self.pool, self.swap = setup, side, pool, swap
         self.base = pool.ctypes.data
         self.their_base = swap(self.base)
-        self.submitted = 0
 
     def prepare(self, workload: Workload) -> None:
         """What an engine does once, at its start."""
@@ -130,7 +129,6 @@ class Kvferry(Contender):
 
     def run(self, way: str, rooms: Rooms, notify: bool) -> int:
         self.transfers = [self._open(room[self.side]) for room in rooms]
-        self.submitted = clock()
         for transfer in self.transfers:
             transfer.wait()
         return clock() if self.side == RECEIVER else 0
@@ -138,6 +136,18 @@ class Kvferry(Contender):
     def tidy(self) -> None:
         for transfer in self.transfers:
             transfer.close()
+
+    def time_submits(self, repeats: int) -> list[int]:
+        """The call alone: the other side never comes, so no copy joins it or cools its cache."""
+        pages = self.workload.shuffled(self.side)[: self.workload.pages]
+        times = []
+        for side in (SENDER, RECEIVER):
+            for _ in range(repeats if side == self.side else 0):
+                start = clock()
+                with self._open(pages):
+                    times.append(clock() - start)
+            self.swap(None)
+        return times
 
     def run_beside(self, rooms: Rooms) -> list[int]:
         """The times of one-page rooms, one after another, for as long as a bulk room moves."""

@@ -182,9 +182,15 @@ class Bench:
         return measured
 
     def submit(self) -> dict[str, list[float]]:
-        samples = self._alternate(self.ours[0], LAYERED, 300)
+        pair = self.ours[0]
+        times: list[list[list[int]]] = [[[], []] for _ in LAYERED]
+        for _ in range(5):
+            for by_side, workload in zip(times, LAYERED):
+                pair.prepare(workload)
+                for taken, more in zip(by_side, pair.call("time_submits", 100)):
+                    taken += more
         return {
-            call: [median(each.submit_seconds[side] for each in taken) for taken in samples]
+            call: [median(by_side[side]) / 1e9 for by_side in times]
             for call, side in (("send", SENDER), ("recv", RECEIVER))
         }
 

@@ -35,7 +35,6 @@ class PairError(Exception):
 class Sample:
     seconds: float
     cpu_seconds: float  # of both processes
-    submit_seconds: tuple[float, float] = (0, 0)
 
 
 def _pool(native: ctypes.CDLL, size: int) -> tuple[np.ndarray, bool]:
@@ -121,7 +120,7 @@ class Worker:
             self.meet()
             cpu, start = time.process_time(), clock()
             end = contender.run(way, rooms, notify)
-            marks.append((start, end, contender.submitted - start, cpu))
+            marks.append((start, end, cpu))
             contender.linger(notify)
             marks[-1] += (time.process_time(),)
             contender.tidy()
@@ -130,6 +129,9 @@ class Worker:
     def run_beside(self) -> list[int]:
         workload = self.contender.workload
         return self.contender.run_beside(workload.page_lists(workload.pages))
+
+    def time_submits(self, repeats: int) -> list[int]:
+        return self.contender.time_submits(repeats)
 
     def stats(self) -> dict[str, Any]:
         return self.contender.engines[0].stats()
@@ -205,9 +207,9 @@ class Pair:
         count = count or self.workload.pages
         samples = []
         for sides in zip(*self.call("run", way, count, repeats, notify)):
-            starts, ends, submits, cpu_before, cpu_after = zip(*sides)
+            starts, ends, cpu_before, cpu_after = zip(*sides)
             seconds = (max(ends) - min(starts)) / 1e9
             cpu = sum(cpu_after) - sum(cpu_before)
-            samples.append(Sample(seconds, cpu, (submits[0] / 1e9, submits[1] / 1e9)))
+            samples.append(Sample(seconds, cpu))
         self.pools.check(self.workload, count)
         return samples
