@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ LEAST_ROUNDS = 3
 SECONDS_FOR_ONE = 1.0  # past the least rounds, a slow contender sits out once it has had so long
 AUDITION_BLOCKS, AUDITION_BYTES = 4096, 128 * MIB
 SMALL_ROUNDS, SMALL_REPEATS = 10, 200
+ATTEMPTS, QUIET = 3, 0.02  # the share of the time that a hypervisor may take
+
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -41,6 +44,24 @@ class Entry:
 def _loopback_bytes() -> int:
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line.split(":")[1].split()[0]) for line in lines if "lo:" in line)
+
+
+def _ticks() -> np.ndarray:
+    """Of all cores, by state. The last is the time that a hypervisor took."""
+    return np.array(Path("/proc/stat").read_text().split()[1:9], np.int64)
+
+
+def _when_quiet(measure: Callable[[], _Result]) -> _Result:
+    """The attempt that was least disturbed, whatever it measured."""
+    attempts: list[tuple[float, _Result]] = []
+    while len(attempts) < ATTEMPTS and all(stolen > QUIET for stolen, _ in attempts):
+        before = _ticks()
+        result = measure()
+        spent = _ticks() - before
+        attempts.append((spent[-1] / max(1, spent.sum()), result))
+        if attempts[-1][0] > QUIET:
+            print(f"  the hypervisor took {attempts[-1][0]:.0%} of the time", file=sys.stderr)
+    return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
 def _summary(samples: list[Sample], size: int) -> dict[str, Any]:
@@ -114,7 +135,11 @@ class Bench:
         return {**about, "bytes": size, "results": results}
 
     def bulk(self, workload: Workload) -> dict[str, Any]:
-        entries = self._audition(workload, 3, False)
+        chosen = self._audition(workload, 3, False)
+        return _when_quiet(lambda: self._race(workload, chosen))
+
+    def _race(self, workload: Workload, chosen: list[Entry]) -> dict[str, Any]:
+        entries = [Entry(each.pair, each.way) for each in chosen]
         copies: dict[int, list[Sample]] = {1: [], 2: []}
         for turn in range(ROUNDS):
             for entry in entries:
@@ -130,13 +155,20 @@ class Bench:
         return measured
 
     def small(self, workload: Workload) -> dict[str, Any]:
-        entries = self._audition(workload, 50, True)
+        chosen = self._audition(workload, 50, True)
+        return _when_quiet(lambda: self._sprint(workload, chosen))
+
+    def _sprint(self, workload: Workload, chosen: list[Entry]) -> dict[str, Any]:
+        entries = [Entry(each.pair, each.way) for each in chosen]
         for _ in range(SMALL_ROUNDS):
             for entry in entries:
                 self._take(entry, workload, SMALL_REPEATS, True)
         return self._results(workload, entries)
 
     def beside(self) -> list[dict[str, Any]]:
+        return _when_quiet(self._beside)
+
+    def _beside(self) -> list[dict[str, Any]]:
         workload, measured = RUNS[2], []
         for pair in self.ours:
             pair.prepare(workload)

@@ -14,6 +14,7 @@ LINKS = {"host": "same host", "alloc": "`kvf_alloc`", "tcp": "TCP"}
 # By workload: against the best peer on one host, one-thread memcpy, and the best peer over TCP.
 TARGETS = {"256": (50, 1, 30), "4k": (5, 1, 3), "32k": (1.5, 0.85, 1.2), "256k": (1.5, 0.85, 1.2)}
 ALLOC_TARGET = 0.9
+STAGING_CAPS = {"host": 2, "tcp": 8}  # MiB: the defaults
 
 
 def figure(value: float) -> str:
@@ -133,8 +134,10 @@ def _targets(run: Run) -> str:
         ratios = [large / small for small, large in times]
         rows.append(_verdict(f"Time for ten times the {what}: {links}", 11, ratios, most=True))
     if scaling:
-        staging = max(each["staging"] for each in scaling) / MIB
-        rows.append(_verdict("MiB of staging for a link, in those runs", 2, [staging], most=True))
+        for link, cap in STAGING_CAPS.items():
+            staging = max(each["staging"] for each in scaling if each["link"] == link) / MIB
+            text = f"MiB of staging for a link in those runs, {LINKS[link]}"
+            rows.append(_verdict(text, cap, [staging], most=True))
     if "submit" in run:
         ratios = [many / few for few, many in run["submit"].values()]
         text = "Cost of a call with 80 layers over that with 8: `send` / `recv`"

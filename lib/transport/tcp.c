@@ -9,7 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define USUAL_STAGING (2 * MIB)
+/* That gives the largest frames, and each frame costs a system call on both sides. */
+#define USUAL_STAGING (8 * MIB)
 /* What waits unsent in the kernel is ahead of any small move that comes later. */
 #define UNSENT_LIMIT (512 * KIB)
 #define KEEPALIVE_LIMIT 32767 /* seconds; the kernel takes no more */
