@@ -220,7 +220,7 @@ class Bench:
             for by_side, workload in zip(times, LAYERED):
                 pair.prepare(workload)
                 for taken, more in zip(by_side, pair.call("time_submits", 100)):
-                    taken += more
+                    taken.extend(more)
         return {
             call: [median(by_side[side]) / 1e9 for by_side in times]
             for call, side in (("send", SENDER), ("recv", RECEIVER))

@@ -70,10 +70,10 @@ bool cuda_needs_polling(const struct keeper *keeper)
 }
 
 /* A stream may still be filling pinned host memory, so it cannot be ignored. */
-int cuda_fence_record(struct keeper *keeper, const kvf_options *options, struct fence **fence,
+int cuda_fence_record(struct keeper *keeper, const kvf_options *options, struct fence **recorded,
                       struct reason *reason)
 {
-    (void)keeper, (void)options, (void)fence;
+    (void)keeper, (void)options, (void)recorded;
     return absent(reason, KVF_ERR_INVALID);
 }
 

@@ -84,6 +84,8 @@ int core_connect(struct core *core, const char *const *addresses, size_t count, 
 /* How a group stands, by what its peers have said since the first call with this *ticket, which
  * is 0 at first. With `ticket` NULL, by what is known now. */
 int core_group_check(struct core *core, kvf_group group, uint64_t *ticket, struct reason *reason);
+/* Whether the group lacks nothing but a judgement, which the next core_run() makes. */
+bool core_group_is_judging(const struct core *core, kvf_group group);
 int core_group_close(struct core *core, kvf_group group, struct reason *reason);
 /* Asks the transports, so it counts as an event. */
 int core_group_explain(struct core *core, kvf_group id, int format, struct buffer *text,

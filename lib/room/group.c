@@ -323,6 +323,13 @@ int core_group_check(struct core *core, kvf_group group, uint64_t *ticket, struc
     return asked_afresh(core, found, NULL, ticket) ? result : KVF_ERR_PENDING;
 }
 
+bool core_group_is_judging(const struct core *core, kvf_group group)
+{
+    const struct group *found = map_get(&core->groups, group);
+    return found && !core->stopping && core->edition && !verdict_current(core, found) &&
+           !worst_member(found, NULL);
+}
+
 bool group_admits(struct core *core, struct group *group, const struct member *only,
                   struct transfer *transfer)
 {

@@ -64,6 +64,6 @@ int hear_verdict(struct core *core, struct link *link, const struct message *mes
     terms_drop(link->terms);
     link->terms = terms;
     if (terms->rejection.code && terms->generation == edition_generation(core->edition))
-        core_log(core, KVF_LOG_ERROR, "%s", terms->rejection.text);
+        core_log(core, core->edition ? KVF_LOG_ERROR : KVF_LOG_INFO, "%s", terms->rejection.text);
     return 0;
 }

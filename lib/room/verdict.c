@@ -77,7 +77,9 @@ static int verdict_make(struct core *core, struct group *group, struct reason *r
     if (result) {
         verdict->rejection = *reason;
         verdict->rejection.code = KVF_ERR_LAYOUT;
-        core_log(core, KVF_LOG_ERROR, "%s", reason->text);
+        /* A lone peer with no layout is usually a store's node, or serves raw ranges. */
+        bool expected = group->count == 1 && !group->members[0].edition;
+        core_log(core, expected ? KVF_LOG_INFO : KVF_LOG_ERROR, "%s", reason->text);
     }
     core->tallies.judgements++;
     verdict_drop(group->verdict);

@@ -128,6 +128,18 @@ START_TEST(closing_a_group_fails_a_receiver_that_has_no_pages)
 }
 END_TEST
 
+START_TEST(a_group_never_seems_unreached_while_a_new_layout_is_judged)
+{
+    struct rig rig;
+    rig_open(&rig, _i);
+    for (int i = 0; i < (runs_slowly() ? 20 : 2000); i++) {
+        assert_ok(end_register(&rig.ends[i % 2], "uint32"));
+        assert_ok(kvf_group_wait(rig.receiver, rig.group, 0));
+    }
+    rig_close(&rig);
+}
+END_TEST
+
 TCase *verdict_tests(void)
 {
     TCase *tests = tcase_create("verdicts");
@@ -136,5 +148,6 @@ TCase *verdict_tests(void)
     add_on_each_transport(tests, a_broken_link_fails_only_its_transfers_and_the_group_heals);
     add_on_each_transport(tests, only_the_same_key_opens_a_link);
     add_on_each_transport(tests, closing_a_group_fails_a_receiver_that_has_no_pages);
+    add_on_each_transport(tests, a_group_never_seems_unreached_while_a_new_layout_is_judged);
     return tests;
 }
