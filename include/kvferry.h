@@ -238,7 +238,8 @@ KVF_API int kvf_connect(kvf_engine *engine, const char *const *addresses, size_t
 
 /* Blocks until the links are up and, if this engine has a layout, the verdict is known.
  * KVF_ERR_LAYOUT is a rejection. KVF_ERR_LINK says which peer was not reached in `timeout`
- * seconds, and KVF_ERR_PENDING that none has failed yet. Negative: the engine's peer_timeout. */
+ * seconds, and KVF_ERR_PENDING that none has failed yet. Negative: the engine's peer_timeout.
+ * Even with 0 it waits for a judgement that needs nothing more from the peers. */
 KVF_API int kvf_group_wait(kvf_engine *engine, kvf_group group, double timeout);
 
 /* Drops the links. Transfers on them fail, and their handles must still be closed. */
